@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.25)
+project(scrimp VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES CXX)
+
+set(SCRIMP_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+set(SCRIMP_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
+    "GPU architectures to compile for. The last also gets PTX, for newer cards.")
+option(SCRIMP_WERROR "Treat compiler warnings as errors" OFF)
+option(SCRIMP_TESTS "Also build the CUDA emulator, which is never installed" OFF)
+option(SCRIMP_SANITIZE "Build with ASan and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+include(cmake/torch.cmake)
+include(cmake/cuda.cmake)
+
+# Fused multiply-adds are off everywhere: ranks on unlike hardware must compute the same bits.
+add_library(scrimp_options INTERFACE)
+target_include_directories(scrimp_options INTERFACE csrc)
+target_compile_definitions(scrimp_options INTERFACE SCRIMP_WITH_CUDA=$<BOOL:${SCRIMP_WITH_CUDA}>)
+target_compile_options(scrimp_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-strict-aliasing>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xcompiler=-Wall,-Wextra>")
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${SCRIMP_WERROR})
+if(SCRIMP_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(scrimp_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  target_link_options(scrimp_options INTERFACE ${sanitizers})
+endif()
+
+set(SCRIMP_CPU_KERNELS csrc/codecs/codecs_cpu.cpp csrc/optim/optim_cpu.cpp)
+set(SCRIMP_CUDA_KERNELS csrc/core/cuda_launch.cu csrc/codecs/codecs_cuda.cu
+                        csrc/optim/optim_cuda.cu csrc/optim/total_cuda.cu)
+
+add_library(scrimp_cpu STATIC csrc/core/cpu_launch.cpp)
+target_link_libraries(scrimp_cpu PUBLIC scrimp_options)
+function(add_instruction_set name)
+  add_library(scrimp_${name} OBJECT ${SCRIMP_CPU_KERNELS})
+  target_link_libraries(scrimp_${name} PRIVATE scrimp_options)
+  target_compile_definitions(scrimp_${name} PRIVATE SCRIMP_TARGET=${name})
+  target_compile_options(scrimp_${name} PRIVATE ${ARGN})
+  target_sources(scrimp_cpu PRIVATE $<TARGET_OBJECTS:scrimp_${name}>)
+endfunction()
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mf16c -mpopcnt)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mpopcnt)
+endif()
+
+add_library(scrimp_ops OBJECT csrc/bindings/operands.cpp csrc/bindings/codec_ops.cpp
+                              csrc/bindings/step_ops.cpp csrc/bindings/support_ops.cpp)
+target_link_libraries(scrimp_ops PUBLIC scrimp_cpu scrimp_torch)
+
+pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/cuda_scope.cpp)
+target_link_libraries(_C PRIVATE scrimp_ops ${CMAKE_DL_LIBS})
+target_compile_definitions(_C PRIVATE SCRIMP_VERSION="${SKBUILD_PROJECT_VERSION_FULL}"
+  SCRIMP_CUDA_VERSION="${SCRIMP_CUDA_VERSION}" SCRIMP_CUDA_ARCHITECTURES="${SCRIMP_CUDA_SUMMARY}")
+# Keeps our static CUDA runtime apart from torch's.
+target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
+if(SCRIMP_WITH_CUDA)
+  target_sources(_C PRIVATE ${SCRIMP_CUDA_KERNELS})
+endif()
+install(TARGETS _C LIBRARY DESTINATION scrimp)
+
+if(SCRIMP_TESTS)
+  add_subdirectory(tests/emulator)
+endif()

@@ -1,0 +1,17 @@
+// scrimp._C: what is not a tensor op. Importing it also registers the ops.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "core/cpu_launch.h"
+
+PYBIND11_MODULE(_C, module) {
+  namespace cpu = scrimp::cpu;
+  module.attr("version") = SCRIMP_VERSION;
+  module.attr("cuda_version") = SCRIMP_CUDA_VERSION;
+  module.attr("cuda_architectures") = SCRIMP_CUDA_ARCHITECTURES;
+  module.def("instruction_sets", &cpu::supported_instruction_sets);
+  module.def("use_instruction_set", &cpu::use_instruction_set);
+  module.def("instruction_set", [] {
+    return cpu::supported_instruction_sets()[static_cast<int>(cpu::instruction_set())];
+  });
+}

@@ -1,0 +1,41 @@
+// The kernels of codecs/jobs.h, for either back end.
+#pragma once
+
+#include "codecs/jobs.h"
+#include "codecs/stages.h"
+#include "core/rounding.h"
+
+namespace scrimp::SCRIMP_TARGET {
+
+SCRIMP_DEVICE void run_chunk(const Encode& kernel, const Encode::Job& job, Chunk chunk) {
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    Tile x;
+    load_floats(x, job.input, block);
+    if (kernel.scale != 1.f) SCRIMP_FOR_PARTS(i) x.part[i] *= kernel.scale;
+    encode_tile(x, job.residual, job.packet, block);
+  }
+}
+
+SCRIMP_DEVICE void run_chunk(const Decode&, const Decode::Job& job, Chunk chunk) {
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    Tile x;
+    decode_mean(x, job.packets, block);
+    store_floats(x, job.output, block);
+  }
+}
+
+SCRIMP_DEVICE void run_chunk(const DecodeAdd& kernel, const DecodeAdd::Job& job, Chunk chunk) {
+  const uint64_t key = derive_key(job.key, kernel.step);
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    Tile weights, update;
+    load_floats(weights, job.weights, block);
+    decode_mean(update, job.packets, block);
+    update_weights(weights, update, kernel.keep, kernel.stochastic, Noise(key, job.start, block),
+                   job.weights, block);
+  }
+}
+
+}  // namespace scrimp::SCRIMP_TARGET

@@ -1,0 +1,155 @@
+// A block of fp32 values on the CPU: consecutive vectors that stay in the L1 cache.
+// core/tile.h states what each primitive does.
+#pragma once
+
+#include "core/cpu_half.h"
+#include "core/formats.h"
+
+namespace scrimp::SCRIMP_TARGET {
+
+constexpr int kParts = kBlock / kLanes;
+
+struct Tile {
+  Vec part[kParts];
+};
+
+struct HalfTileBytes {
+  Bits part[kParts / 2];
+};
+
+struct GroupScales {
+  float group[kGroups];
+
+  SCRIMP_DEVICE Vec of_part(int part) const { return splat(group[part * kLanes / kGroup]); }
+};
+
+SCRIMP_DEVICE bool is_leader() { return true; }
+
+SCRIMP_DEVICE Bits element_numbers(int part) {
+  return lane_numbers() + static_cast<uint32_t>(part * kLanes);
+}
+
+// Stages read one array at a time, in bursts. Asking for a later block keeps memory busy while
+// the arithmetic runs. A prefetch past the end of an array is harmless.
+template <int kBytes>
+SCRIMP_DEVICE void prefetch_later_block(const uint8_t* data) {
+  constexpr int kBlocksAhead = 2;
+  const uintptr_t later = reinterpret_cast<uintptr_t>(data) + kBlocksAhead * kBytes;
+  _Pragma("GCC unroll 16") for (int line = 0; line < kBytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(later + line));
+  }
+}
+
+SCRIMP_DEVICE void load_floats(Tile& x, Array array, Block block) {
+  const uint8_t* data = block_data(array, block);
+  alignas(64) uint8_t padded[sizeof(Tile)];
+  if (__builtin_expect(block.count < kBlock, 0)) {
+    std::memset(padded, 0, sizeof padded);
+    std::memcpy(padded, data, array_bytes(array.format, block.count));
+    data = padded;
+  }
+  if (array.format == Format::kFloat32) {
+    prefetch_later_block<kBlock * 4>(data);
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) x.part[i] = read<Vec>(data + i * sizeof(Vec));
+    return;
+  }
+  prefetch_later_block<kBlock * 2>(data);
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    const Shorts narrow = read<Shorts>(data + i * sizeof(Shorts));
+    x.part[i] = array.format == Format::kBFloat16 ? from_bfloat16(narrow) : from_float16(narrow);
+  }
+}
+
+SCRIMP_DEVICE void store_floats(const Tile& x, Array array, Block block) {
+  alignas(64) uint8_t padded[sizeof(Tile)];
+  const bool is_partial = __builtin_expect(block.count < kBlock, 0);
+  uint8_t* data = is_partial ? padded : block_data(array, block);
+  if (array.format == Format::kFloat32) {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) write(data + i * sizeof(Vec), x.part[i]);
+  } else {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      write(data + i * sizeof(Shorts),
+            array.format == Format::kBFloat16 ? to_bfloat16(x.part[i]) : to_float16(x.part[i]));
+    }
+  }
+  if (is_partial) {
+    std::memcpy(block_data(array, block), padded, array_bytes(array.format, block.count));
+  }
+}
+
+// Sixteen running sums whatever the vector width, so every instruction set adds in one order.
+template <class Term>
+SCRIMP_DEVICE float tile_sum(const Tile& x, Term term) {
+  constexpr int kSums = 16 / kLanes;
+  Vec sums[kSums] = {};
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; i += kSums) {
+    for (int k = 0; k < kSums; ++k) sums[k] += term(x.part[i + k]);
+  }
+  for (int width = kSums / 2; width > 0; width /= 2) {
+    for (int k = 0; k < width; ++k) sums[k] += sums[k + width];
+  }
+  return across_lanes(sums[0], [](Vec a, Vec b) { return a + b; })[0];
+}
+
+SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
+  constexpr int kPartsPerWord = 64 / kLanes;
+  int count = 0;
+  SCRIMP_UNROLL
+  for (int w = 0; w < kBlock / 64; ++w) {
+    uint64_t word = 0;
+    SCRIMP_UNROLL
+    for (int k = 0; k < kPartsPerWord; ++k) {
+      word |= uint64_t{non_negative_lanes(x.part[w * kPartsPerWord + k])} << (k * kLanes);
+    }
+    write(signs + 8 * w, word);
+    count += __builtin_popcountll(word);
+  }
+  return count;
+}
+
+SCRIMP_DEVICE void load_signs(Tile& x, const uint8_t* signs, float negative, float non_negative) {
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    const uint32_t mask = read<uint16_t>(signs + i * kLanes / 16 * 2) >> (i * kLanes % 16);
+    x.part[i] = choose_by_mask(mask, splat(non_negative), splat(negative));
+  }
+}
+
+SCRIMP_DEVICE HalfTileBytes load_bytes(const uint8_t* data) {
+  prefetch_later_block<kBlock>(data);
+  HalfTileBytes bytes;
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts / 2; ++i) bytes.part[i] = widen(read<Chars>(data + i * kLanes));
+  return bytes;
+}
+
+SCRIMP_DEVICE void store_bytes(const HalfTileBytes& bytes, uint8_t* data) {
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts / 2; ++i) write(data + i * kLanes, to_chars(bytes.part[i]));
+}
+
+SCRIMP_DEVICE GroupScales largest_magnitudes(const Tile& x) {
+  constexpr int kPartsPerGroup = kGroup / kLanes;
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+  GroupScales scales;
+  SCRIMP_UNROLL
+  for (int g = 0; g < kGroups; ++g) {
+    Ints largest = {};
+    SCRIMP_UNROLL
+    for (int k = 0; k < kPartsPerGroup; ++k) {
+      largest = larger(largest, (Ints)x.part[g * kPartsPerGroup + k] & 0x7fffffff);
+    }
+    scales.group[g] = ((Vec)across_lanes(largest, larger))[0];
+  }
+  return scales;
+}
+
+SCRIMP_DEVICE GroupScales load_scales(const uint8_t* data) { return read<GroupScales>(data); }
+SCRIMP_DEVICE void store_scales(const GroupScales& scales, uint8_t* data) { write(data, scales); }
+
+}  // namespace scrimp::SCRIMP_TARGET

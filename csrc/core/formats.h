@@ -1,0 +1,68 @@
+// How elements lie in memory. docs/formats.md describes the same layouts for users.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define SCRIMP_ANYWHERE __host__ __device__ __forceinline__
+#else
+// Always inlined: the linker could otherwise hand an AVX-512 copy to baseline code.
+#define SCRIMP_ANYWHERE inline __attribute__((always_inline))
+#endif
+
+namespace scrimp {
+
+// Every kernel works on blocks of this many elements, counted from the start of a tensor.
+constexpr int kBlock = 256;
+// Packed optimizer state has one scale for each group of this many elements.
+constexpr int kGroup = 64;
+constexpr int kGroups = kBlock / kGroup;
+
+enum class Format : uint8_t { kFloat32, kBFloat16, kFloat16, kOneBit, kState8, kState4 };
+
+// A run of elements in one format. `data` is null where an optional operand is absent.
+struct Array {
+  uint8_t* data = nullptr;
+  Format format = Format::kFloat32;
+};
+
+// The same elements as sent by `count` ranks, `stride` bytes apart.
+struct Packets {
+  Array first;
+  int64_t stride = 0;
+  int count = 1;
+};
+
+// One block of an array. Only the last may have fewer than kBlock elements.
+struct Block {
+  int64_t index;
+  int count;
+};
+
+SCRIMP_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+SCRIMP_ANYWHERE constexpr bool is_float(Format format) { return format <= Format::kFloat16; }
+
+SCRIMP_ANYWHERE constexpr int block_bytes(Format format) {
+  switch (format) {
+    case Format::kFloat32: return kBlock * 4;
+    case Format::kBFloat16:
+    case Format::kFloat16: return kBlock * 2;
+    case Format::kOneBit: return kBlock / 8 + 2 * 4;
+    case Format::kState8: return kBlock + kGroups * 4;
+    case Format::kState4: return kBlock / 2 + kGroups * 4;
+  }
+  return 0;
+}
+
+// Floats stop at the last element; packed formats always hold whole blocks.
+SCRIMP_ANYWHERE constexpr int64_t array_bytes(Format format, int64_t size) {
+  return is_float(format) ? size * (block_bytes(format) / kBlock)
+                          : ceil_div(size, kBlock) * block_bytes(format);
+}
+
+SCRIMP_ANYWHERE uint8_t* block_data(Array array, Block block) {
+  return array.data + block.index * block_bytes(array.format);
+}
+
+}  // namespace scrimp

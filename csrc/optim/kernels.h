@@ -1,0 +1,126 @@
+// The kernels of optim/jobs.h, for either back end.
+#pragma once
+
+#include <type_traits>
+
+#include "codecs/stages.h"
+#include "optim/rules.h"
+#include "optim/state.h"
+
+namespace scrimp::SCRIMP_TARGET {
+
+SCRIMP_DEVICE double value_of(const Scalar& scalar) {
+  if (!scalar.live) return scalar.value;
+  return scalar.live_is_double ? read<double>(scalar.live) : read<float>(scalar.live);
+}
+
+SCRIMP_DEVICE void run_chunk(const PrepareStep& kernel, const PrepareStep::Job& job, Chunk) {
+  if (!is_leader()) return;
+  Coefficients& out = *job.coefficients;
+  out.skip = value_of(kernel.found_inf) != 0;
+  if (out.skip) return;
+
+  RuleInput input;
+  input.lr = value_of(kernel.hyper[kLr]);
+  input.step = job.counter ? static_cast<int64_t>(*job.counter += 1.f) : job.step;
+  input.state_format = kernel.state_format;
+  SCRIMP_UNROLL
+  for (int i = kFirstOwnHyper; i < kMaxHypers; ++i) {
+    input.own[i - kFirstOwnHyper] = value_of(kernel.hyper[i]);
+  }
+  with_rule(kernel.rule, [&](auto* type) {
+    using Rule = std::remove_pointer_t<decltype(type)>;
+    static_assert(sizeof(Rule) <= sizeof out.rule);
+    write(out.rule, Rule::prepare(input));
+  });
+
+  double scale = (value_of(kernel.hyper[kMaximize]) != 0 ? -1 : 1) / value_of(kernel.loss_scale);
+  const double max_norm = value_of(kernel.hyper[kMaxGradNorm]);
+  if (max_norm > 0) {
+    // As torch.nn.utils.clip_grad_norm_ has it, a NaN norm included.
+    const double ratio = max_norm / (value_of(kernel.grad_norm) + 1e-6);
+    scale *= ratio > 1 ? 1 : ratio;
+  }
+  const double decay = value_of(kernel.hyper[kWeightDecay]);
+  const bool is_decoupled = value_of(kernel.hyper[kDecoupled]) != 0;
+  out.grad_scale = static_cast<float>(scale);
+  out.coupled_decay = static_cast<float>(is_decoupled ? 0 : decay);
+  out.keep = static_cast<float>(is_decoupled ? 1 - input.lr * decay : 1);
+  out.key = derive_key(job.key, input.step);
+}
+
+// Turns the gradient in x into the update, and advances the state. The update comes from the
+// fp32 state, before that is rounded. `weights` is read only for a coupled decay.
+SCRIMP_DEVICE void apply_rule(Tile& x, const Tile& weights, RuleId rule_id, const RuleJob& job,
+                              const Noise& noise, Block block) {
+  Tile first, second, third;
+  const bool third_is_signed = is_signed_slot(rule_id, 2);
+  load_state(first, job.state[0], true, block);
+  load_state(second, job.state[1], false, block);
+  load_state(third, job.state[2], third_is_signed, block);
+
+  const float scale = job.coefficients->grad_scale, decay = job.coefficients->coupled_decay;
+  if (scale != 1.f) SCRIMP_FOR_PARTS(i) x.part[i] *= scale;
+  if (decay != 0.f) SCRIMP_FOR_PARTS(i) x.part[i] += weights.part[i] * decay;
+  with_rule(rule_id, [&](auto* type) {
+    const auto rule = read<std::remove_pointer_t<decltype(type)>>(job.coefficients->rule);
+    SCRIMP_FOR_PARTS(i) {
+      x.part[i] = rule.update(x.part[i], first.part[i], second.part[i], third.part[i]);
+    }
+  });
+
+  store_state(first, job.state[0], true, noise.stream(1), block);
+  store_state(second, job.state[1], false, noise.stream(2), block);
+  store_state(third, job.state[2], third_is_signed, noise.stream(3), block);
+}
+
+SCRIMP_DEVICE void run_chunk(const Step& kernel, const Step::Job& job, Chunk chunk) {
+  if (job.coefficients->skip) return;
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    const Noise noise(job.coefficients->key, job.start, block);
+    Tile x, weights;
+    load_floats(x, job.gradient, block);
+    load_floats(weights, job.weights, block);
+    apply_rule(x, weights, kernel.rule, job, noise, block);
+    update_weights(weights, x, job.coefficients->keep, kernel.stochastic, noise, job.weights, block);
+  }
+}
+
+SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job, Chunk chunk) {
+  Tile weights;
+  fill(weights, 0.f);
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    Tile x;
+    if (job.coefficients->coupled_decay != 0.f) load_floats(weights, job.weights, block);
+    decode_mean(x, job.gradients, block);
+    apply_rule(x, weights, kernel.rule, job, Noise(job.coefficients->key, job.start, block), block);
+    zero_padding(x, block);
+    encode_tile(x, job.residual, job.update, block);
+  }
+}
+
+SCRIMP_DEVICE void run_chunk(const ConvertState& kernel, const ConvertState::Job& job,
+                             Chunk chunk) {
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    Tile x;
+    load_state(x, job.from, kernel.is_signed, block);
+    store_state(x, job.to, kernel.is_signed, Noise(derive_key(job.key, 0), 0, block), block);
+  }
+}
+
+SCRIMP_DEVICE void run_chunk(const SumSquares&, const SumSquares::Job& job, Chunk chunk) {
+  Tile squares;
+  fill(squares, 0.f);
+  for (int b = 0; b < chunk.block_count; ++b) {
+    Tile x;
+    load_floats(x, job.input, chunk.block(b));
+    SCRIMP_FOR_PARTS(i) squares.part[i] += x.part[i] * x.part[i];
+  }
+  const float sum = tile_sum(squares, [](Vec v) { return v; });
+  if (is_leader()) job.chunk_sums[chunk.index] = sum;
+}
+
+}  // namespace scrimp::SCRIMP_TARGET

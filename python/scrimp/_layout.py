@@ -1,0 +1,66 @@
+"""Kernels see a tensor as one run of elements. These views put its dimensions in that order."""
+
+import torch
+from torch import Tensor
+
+from scrimp._ops import FLOAT_TYPES
+
+Order = tuple[int, ...]
+"""Dimensions from slowest to fastest in memory. Empty stands for the usual order."""
+
+
+def memory_order(tensor: Tensor) -> Order:
+    if tensor.is_contiguous():
+        return ()
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return () if order == sorted(order) else tuple(order)
+
+
+def ordered(tensor: Tensor, order: Order) -> Tensor:
+    """A real view with its dimensions in `order`. A complex number becomes a last pair."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.permute(*order, *range(len(order), tensor.dim())) if order else tensor
+
+
+def unflatten_like(flat: Tensor, like: Tensor, order: Order) -> Tensor:
+    """The real tensor of `like`'s shape whose ordered view is `flat`."""
+    inverse = tuple(order.index(dim) for dim in range(len(order)))
+    return ordered(flat.view(ordered(like, order).shape), inverse)
+
+
+class Staging:
+    """Contiguous stand-ins for the views that a kernel cannot write directly."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def writable(self, view: Tensor) -> Tensor:
+        if view.is_contiguous():
+            return view
+        strides = zip(view.shape, view.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in strides):
+            raise ValueError(
+                f"cannot write to an expanded tensor (shape {tuple(view.shape)}, strides "
+                f"{view.stride()}); pass a clone of it"
+            )
+        self._copies.append((view, view.contiguous()))
+        return self._copies[-1][1]
+
+    def write_back(self) -> None:
+        for view, copy in self._copies:
+            view.copy_(copy)
+        self._copies.clear()
+
+
+def require_supported(tensor: Tensor, name: str, *, allow_complex: bool = False) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+    if tensor.dtype not in FLOAT_TYPES and not (allow_complex and tensor.dtype == torch.complex64):
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16"
+        )
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; call to_dense() on it")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {tensor.device}; move it to a CPU or a CUDA device")

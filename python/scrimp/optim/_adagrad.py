@@ -1,0 +1,88 @@
+import torch
+from torch.optim.optimizer import ParamsT
+
+from scrimp.optim import _state
+from scrimp.optim._checkpoint import StateDict
+from scrimp.optim._optimizer import FusedOptimizer, options
+from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+
+
+class AdagradRule(Rule):
+    name = "adagrad"
+    slots = (
+        Slot("sum", 1, initial_key="initial_accumulator_value"),
+        Slot("momentum_buffer", 0, signed=True, optional=True),
+    )
+    telltale_keys = ("lr_decay", "initial_accumulator_value")
+
+    def active_slots(self, group: Group) -> tuple[Slot, ...]:
+        return self.slots if group["momentum"] != 0 else self.slots[:1]
+
+    def own_hypers(self, group: Group) -> tuple[Number, ...]:
+        return group["lr_decay"], group["eps"], group["momentum"]
+
+    def check_own(self, group: Group) -> None:
+        for key in ("lr_decay", "initial_accumulator_value", "momentum"):
+            require_non_negative(group[key], f"{key} value")
+        require_non_negative(group["eps"], "epsilon value")
+
+
+class Adagrad(FusedOptimizer):
+    """torch.optim.Adagrad, with the extras of `FusedOptimizer` and with `momentum`.
+
+    Momentum follows the normalisation, as in Seide et al.'s 1-bit SGD:
+    `s += g²; b = momentum·b + g / (√s + eps); p -= lr·b`.
+    """
+
+    rule = AdagradRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        momentum: float = 0.0,
+        state_bits: int = 32,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = True,
+        step_in_backward: bool = False,
+    ) -> None:
+        super().__init__(params, options(locals()))
+
+    def state_dict(self) -> StateDict:
+        """The state of every trainable parameter, stepped or not, as torch's Adagrad expects."""
+        self._create_all_state()
+        return super().state_dict()
+
+    def export_state_dict(self) -> StateDict:
+        """A checkpoint for torch.optim.Adagrad, which has no momentum."""
+        for group in self.param_groups:
+            if group["momentum"] != 0:
+                raise ValueError(
+                    f"torch.optim.Adagrad would ignore momentum={group['momentum']}; set the "
+                    "group's momentum to 0 to export without it"
+                )
+        return super().export_state_dict()
+
+    def share_memory(self) -> None:
+        """Moves the state to shared memory, for training from several processes."""
+        self._create_all_state()
+        for state in self.state.values():
+            for value in state.values():
+                if isinstance(value, torch.Tensor):
+                    value.share_memory_()
+
+    @torch.no_grad()
+    def _create_all_state(self) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.requires_grad and not param.is_meta:
+                    _state.complete(self.state[param], param, self.rule, group)

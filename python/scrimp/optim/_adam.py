@@ -1,0 +1,110 @@
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from scrimp.optim._optimizer import FusedOptimizer, options
+from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+
+
+class AdamRule(Rule):
+    name = "adam"
+    slots = (
+        Slot("exp_avg", 0, signed=True),
+        Slot("exp_avg_sq", 1),
+        Slot("max_exp_avg_sq", 2, optional=True),
+    )
+    telltale_keys = ("betas", "amsgrad")
+    sparse_error = "Adam does not support sparse gradients, please consider SparseAdam instead"
+
+    def active_slots(self, group: Group) -> tuple[Slot, ...]:
+        return self.slots if group["amsgrad"] else self.slots[:2]
+
+    def own_hypers(self, group: Group) -> tuple[Number, ...]:
+        return *group["betas"], group["eps"], bool(group["amsgrad"])
+
+    def decouples_decay(self, group: Group) -> bool:
+        return bool(group["decoupled_weight_decay"])
+
+    def check_own(self, group: Group) -> None:
+        require_non_negative(group["eps"], "epsilon value")
+        if len(group["betas"]) != 2:
+            raise ValueError(f"Invalid betas: {group['betas']}; pass two numbers")
+        for i, beta in enumerate(group["betas"]):
+            if isinstance(beta, Tensor) and beta.numel() != 1:
+                raise ValueError(f"Tensor betas[{i}] must be 1-element")
+            if not 0.0 <= beta < 1.0:
+                raise ValueError(f"Invalid beta parameter at index {i}: {beta}")
+
+
+class AdamWRule(AdamRule):
+    fixed_options = (("decoupled_weight_decay", True),)
+
+
+def _checked_as_torch_does(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Refuses what only torch's constructor refuses, so that a script runs on both or neither."""
+    betas = defaults["betas"] = tuple(defaults["betas"])
+    if not any(all(isinstance(beta, kind) for beta in betas) for kind in (float, Tensor)):
+        raise ValueError("betas must be either both floats or both Tensors")
+    if defaults["foreach"] and not defaults["capturable"]:
+        for name, value in zip(("lr", "betas[0]"), (defaults["lr"], *betas), strict=False):
+            if isinstance(value, Tensor):
+                raise ValueError(
+                    f"{name} as a Tensor is not supported for capturable=False and foreach=True"
+                )
+    return defaults
+
+
+class Adam(FusedOptimizer):
+    """torch.optim.Adam, with the extras of `FusedOptimizer`."""
+
+    rule = AdamRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        state_bits: int = 32,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = True,
+        step_in_backward: bool = False,
+    ) -> None:
+        super().__init__(params, _checked_as_torch_does(options(locals())))
+
+
+class AdamW(Adam):
+    """torch.optim.AdamW, with the extras of `FusedOptimizer`."""
+
+    rule = AdamWRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_bits: int = 32,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = True,
+        step_in_backward: bool = False,
+    ) -> None:
+        super().__init__(params, decoupled_weight_decay=True, **options(locals()))

@@ -1,0 +1,172 @@
+"""Loads and exports optimizer state, checking all of it before anything changes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from scrimp.optim import _shards, _state
+from scrimp.optim._rule import STATE_BITS, Group, Rule
+from scrimp.optim._state import State
+
+StateDict = dict[str, Any]
+
+FORMAT_VERSION = 1
+# These say how this process works, not where training stands, so a checkpoint leaves them alone.
+_KEPT_ON_LOAD = ("state_bits", "step_in_backward", "format_version", "foreach", "fused")
+_EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward")
+_DESCRIPTIONS = ("bits", "shape", "order")
+
+
+def load(
+    optimizer: Optimizer,
+    state_dict: StateDict,
+    rule: Rule,
+    restore: Callable[[StateDict], dict[Tensor, State]],
+) -> None:
+    """torch's load_state_dict and the user's hooks, with `restore` to make the new state.
+
+    torch would cast all state to the parameter's dtype, so the state goes around it.
+    """
+    restored: defaultdict[Tensor, State] = defaultdict(dict)
+
+    def take_state(_: Optimizer, saved: StateDict) -> StateDict:
+        groups = _merged_groups(optimizer.param_groups, saved, rule)
+        with torch.no_grad():
+            restored.update(restore(saved))
+        return {"state": {}, "param_groups": groups}
+
+    def give_state(_: Optimizer) -> None:
+        optimizer.state = restored
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(take_state),
+        optimizer.register_load_state_dict_post_hook(give_state, prepend=True),
+    ):
+        Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def _merged_groups(live_groups: list[Group], saved: StateDict, rule: Rule) -> list[Group]:
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(
+            f"this is not an optimizer's state_dict(): its keys begin {list(saved)[:4]}"
+        )
+    for group in saved["param_groups"]:
+        version = group.get("format_version", FORMAT_VERSION)
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"the checkpoint has format version {version!r}, and this scrimp reads up to "
+                f"{FORMAT_VERSION}; upgrade scrimp"
+            )
+    sizes = [[len(g["params"]) for g in groups] for groups in (saved["param_groups"], live_groups)]
+    if sizes[0] != sizes[1]:
+        what = "number" if len(sizes[0]) != len(sizes[1]) else "size"
+        raise ValueError(
+            f"loaded state dict has a different {what} of parameter groups: its groups hold "
+            f"{sizes[0]} parameters, and the optimizer's hold {sizes[1]}"
+        )
+    merged = []
+    for live, group in zip(live_groups, saved["param_groups"], strict=True):
+        missing = [key for key in rule.telltale_keys if key not in group]
+        if missing:
+            raise ValueError(
+                f"the checkpoint is for another rule than {rule.name}: its groups have no "
+                f"{missing}; load it into the kind of optimizer that saved it"
+            )
+        kept = {key: live[key] for key in _KEPT_ON_LOAD if key in live}
+        merged.append(live | group | kept | dict(rule.fixed_options))
+        rule.check(merged[-1])
+    return merged
+
+
+def saved_states(
+    groups: list[Group], saved: StateDict
+) -> Iterator[tuple[int, Tensor, Group, State]]:
+    """Each parameter that has saved state, with its number, its live group and that state."""
+    live = [(param, group) for group in groups for param in group["params"]]
+    names = [name for group in saved["param_groups"] for name in group["params"]]
+    strays = saved["state"].keys() - set(names)
+    if strays:
+        raise ValueError(f"the checkpoint has state for {list(strays)}, which are in no group")
+    for number, (name, (param, group)) in enumerate(zip(names, live, strict=True)):
+        if saved["state"].get(name):
+            yield number, param, group, saved["state"][name]
+
+
+def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Tensor, State]:
+    if "exchange" in saved:
+        raise ValueError(
+            "the checkpoint is one rank's part of a ShardedOptimizer; load it into one of those"
+        )
+    entries = list(saved_states(groups, saved))
+    for number, param, _, state in entries:
+        _check_state(state, param, rule, f"the checkpoint's state for parameter {number}")
+    return {
+        param: _state.converted(state, param, rule, group["state_bits"])
+        for _, param, group, state in entries
+    }
+
+
+def _check_state(state: State, param: Tensor, rule: Rule, name: str) -> None:
+    strays = state.keys() - {"step", *_DESCRIPTIONS, *(slot.name for slot in rule.slots)}
+    if strays:
+        raise ValueError(f"{name} has {sorted(strays)}, so it is for another rule than {rule.name}")
+    needed = {slot.name for slot in rule.slots if not slot.optional}
+    missing = [key for key in sorted(needed and {"step", *needed}) if state.get(key) is None]
+    if missing:
+        raise ValueError(f"{name} lacks {missing}, so it is cut or for another rule")
+    bits, step = state.get("bits", 32), torch.as_tensor(state.get("step", 0))
+    if bits not in STATE_BITS:
+        raise ValueError(f"{name} has {bits!r} bits, but must have 32, 16, 8 or 4")
+    if step.dim() != 0 or not step >= 0:
+        raise ValueError(f"{name} has step {step.tolist()}, but must have one count from 0 up")
+
+    shape, local_shape = tuple(param.shape), tuple(_shards.local(param).shape)
+    if _state.is_packed(bits):
+        order = state.get("order", ())
+        if tuple(state.get("shape", [None])) != shape:
+            raise ValueError(f"{name} has shape {state.get('shape')}, but the parameter has {shape}")
+        if order and sorted(order) != list(range(param.dim())):
+            raise ValueError(f"{name} has order {order}, which does not fit shape {shape}")
+        shape, local_shape = _state.packed_shapes(param, bits)
+    elif param.is_complex() and bits == 16:
+        shape, local_shape = (*shape, 2), (*local_shape, 2)
+    for slot in rule.slots:
+        array = state.get(slot.name)
+        if array is None:
+            continue
+        is_complex = param.is_complex() and bits == 32
+        if not isinstance(array, Tensor) or not _has_dtype_for(array, bits, is_complex):
+            kind = getattr(array, "dtype", type(array))
+            raise ValueError(f"{name} has {slot.name} of {kind}, which {bits}-bit state is not")
+        if array.shape != shape:
+            raise ValueError(
+                f"{name} has {slot.name} of shape {tuple(array.shape)}, but needs {shape}"
+            )
+        if _shards.local(array).shape != local_shape:
+            raise ValueError(
+                f"{name} has a shard of shape {tuple(_shards.local(array).shape)}, but this rank "
+                f"needs {local_shape}; load it through torch.distributed.checkpoint"
+            )
+
+
+def _has_dtype_for(array: Tensor, bits: int, is_complex: bool) -> bool:
+    if _state.is_packed(bits):
+        return array.dtype == torch.uint8
+    return array.is_complex() if is_complex else array.is_floating_point()
+
+
+@torch.no_grad()
+def export(groups: list[Group], saved: StateDict, rule: Rule) -> StateDict:
+    """`saved` with fp32 state, and without what torch's optimizers do not know."""
+    names = [name for group in saved["param_groups"] for name in group["params"]]
+    states = {}
+    for number, param, _, state in saved_states(groups, saved):
+        plain = _state.converted(state, param, rule, 32) | {"step": state["step"].to("cpu").clone()}
+        states[names[number]] = {k: v for k, v in plain.items() if k not in _DESCRIPTIONS}
+    dropped = (*_EXTRAS, "format_version")
+    plain_groups = [{k: v for k, v in g.items() if k not in dropped} for g in saved["param_groups"]]
+    return {"state": states, "param_groups": plain_groups}

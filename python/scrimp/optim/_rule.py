@@ -1,0 +1,98 @@
+"""How Python describes an update rule of csrc/optim/rules.h."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from scrimp._ops import RuleCall
+
+Group = dict[str, Any]
+Number = float | Tensor
+
+STATE_BITS = (32, 16, 8, 4)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of state: its name, which is torch's, and its place among the kernel's three."""
+
+    name: str
+    position: int
+    signed: bool = False
+    optional: bool = False
+    """Whether only some options need it."""
+    initial_key: str | None = None
+    """The group option that holds its first value, if that is not zero."""
+    restarts_count: bool = False
+    """Whether the rule treats the step after its creation as the first."""
+
+
+class Rule(ABC):
+    name: ClassVar[str]
+    slots: ClassVar[tuple[Slot, ...]]
+    telltale_keys: ClassVar[tuple[str, ...]]
+    """Group options that tell this rule's checkpoints from those of torch's other optimizers."""
+    fixed_options: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    """Options that no checkpoint overrides."""
+    sparse_error: ClassVar[str | None] = None
+
+    @abstractmethod
+    def active_slots(self, group: Group) -> tuple[Slot, ...]:
+        """The state that the group's options need."""
+
+    @abstractmethod
+    def own_hypers(self, group: Group) -> tuple[Number, ...]:
+        """What the rule's prepare() reads, in its order."""
+
+    @abstractmethod
+    def check_own(self, group: Group) -> None:
+        """Raises torch's errors for the rule's own options."""
+
+    def decouples_decay(self, group: Group) -> bool:
+        return False
+
+    def call(self, group: Group) -> RuleCall:
+        """A call with the group's options as they are now, and no tensors yet."""
+        hyper = (
+            group["lr"],
+            group["weight_decay"],
+            self.decouples_decay(group),
+            bool(group["maximize"]),
+            group["max_grad_norm"] or 0.0,
+            *self.own_hypers(group),
+        )
+        return RuleCall(self.name, hyper, group["state_bits"])
+
+    def check(self, group: Group) -> None:
+        if isinstance(group["lr"], Tensor) and group["lr"].numel() != 1:
+            raise ValueError("Tensor lr must be 1-element")
+        require_non_negative(group["lr"], "learning rate")
+        require_non_negative(group["weight_decay"], "weight_decay value")
+        self.check_own(group)
+        if group.get("fused") and group["differentiable"]:
+            raise RuntimeError("`fused` does not support `differentiable`")
+        if group.get("fused") and group["foreach"]:
+            raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+        if group["differentiable"]:
+            raise ValueError(
+                "differentiable=True needs a step that autograd can follow; use torch.optim for it"
+            )
+        bits, max_norm = group["state_bits"], group["max_grad_norm"]
+        if not isinstance(bits, int) or bits not in STATE_BITS:
+            raise ValueError(f"Invalid state_bits: {bits!r}; choose 32, 16, 8 or 4")
+        if max_norm is not None and not (isinstance(max_norm, Real) and float(max_norm) > 0):
+            raise ValueError(f"Invalid max_grad_norm: {max_norm!r}; pass a number above 0, or None")
+        if max_norm is not None and group["step_in_backward"]:
+            raise ValueError(
+                f"max_grad_norm={max_norm} needs every gradient before the first step, so it rules "
+                "out step_in_backward=True; drop one of them"
+            )
+
+
+def require_non_negative(value: Number, name: str) -> None:
+    if not 0.0 <= value < math.inf:
+        raise ValueError(f"Invalid {name}: {value}; it must be finite and at least 0")

@@ -1,0 +1,48 @@
+from torch.optim.optimizer import ParamsT
+
+from scrimp.optim._optimizer import FusedOptimizer, options
+from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+
+
+class SgdRule(Rule):
+    name = "sgd"
+    slots = (Slot("momentum_buffer", 0, signed=True, optional=True, restarts_count=True),)
+    telltale_keys = ("momentum", "dampening")
+
+    def active_slots(self, group: Group) -> tuple[Slot, ...]:
+        return self.slots if group["momentum"] != 0 else ()
+
+    def own_hypers(self, group: Group) -> tuple[Number, ...]:
+        return group["momentum"], group["dampening"], bool(group["nesterov"])
+
+    def check_own(self, group: Group) -> None:
+        require_non_negative(group["momentum"], "momentum value")
+        require_non_negative(abs(group["dampening"]), "dampening value")
+        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+
+
+class SGD(FusedOptimizer):
+    """torch.optim.SGD, with the extras of `FusedOptimizer`."""
+
+    rule = SgdRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: Number = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_bits: int = 32,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = True,
+        step_in_backward: bool = False,
+    ) -> None:
+        super().__init__(params, options(locals()))

@@ -1,0 +1,16 @@
+"""What each op computes, in plain torch. For tests and benchmarks; never a fallback."""
+
+from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
+from scrimp.reference._optim import owner_step, step, sum_squares, unpack_state
+
+__all__ = [
+    "decode",
+    "decode_add",
+    "decode_mean",
+    "encode",
+    "owner_step",
+    "quantize",
+    "step",
+    "sum_squares",
+    "unpack_state",
+]
