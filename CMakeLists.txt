@@ -45,7 +45,9 @@ function(add_instruction_set name)
   add_library(scrimp_${name} OBJECT ${SCRIMP_CPU_KERNELS})
   target_link_libraries(scrimp_${name} PRIVATE scrimp_options)
   target_compile_definitions(scrimp_${name} PRIVATE SCRIMP_TARGET=${name})
-  target_compile_options(scrimp_${name} PRIVATE ${ARGN})
+  # GCC would turn loops over a tile into memcpy and memset, which start too slowly for 1 KiB.
+  target_compile_options(scrimp_${name} PRIVATE ${ARGN}
+                         $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
   target_sources(scrimp_cpu PRIVATE $<TARGET_OBJECTS:scrimp_${name}>)
 endfunction()
 add_instruction_set(baseline)

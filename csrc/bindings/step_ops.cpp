@@ -164,7 +164,8 @@ void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Te
     const Operand residual = call.operands.residual(residuals, i, size);
     const Operand update =
         call.operands.packed(updates[i], {"update packet", i}, update_format, size, Access::kWrite);
-    const RuleJob job = call.add_job(i, Access::kRead, nullptr, steps[i], received, residual, update);
+    const RuleJob job =
+        call.add_job(i, Access::kRead, nullptr, steps[i], received, residual, update);
     jobs.push_back({job, received.packets, residual, update});
   }
   call.launch(OwnerStep{call.prepare.rule}, jobs, jobs.size());

@@ -23,8 +23,8 @@ void convert_state(Tensor source, int64_t source_bits, Tensor target, int64_t ta
 
 void sum_squares(Tensors inputs, Tensor total) {
   const Operands operands(total);
-  auto* result =
-      static_cast<double*>(operands.scalar(total, {"total", 0}, ScalarType::Double, Access::kWrite));
+  auto* result = static_cast<double*>(
+      operands.scalar(total, {"total", 0}, ScalarType::Double, Access::kWrite));
   int64_t chunks = 0;
   for (const Tensor& input : inputs) chunks += chunk_count<SumSquares>(input.numel());
   const Tensor scratch = operands.scratch(chunks * sizeof(double));

@@ -10,7 +10,7 @@ namespace scrimp::SCRIMP_TARGET::exact {
 SCRIMP_DEVICE bool take_loss(Tile& x, Array packet, Block block) {
   Tile sent;
   load_floats(sent, packet, block);
-  SCRIMP_FOR_PARTS(i) x.part[i] -= sent.part[i];
+  SCRIMP_FOR_PARTS (i) x.part[i] -= sent.part[i];
   return is_finite(tile_sum(x, [](Vec v) { return v * 0.f; }));
 }
 

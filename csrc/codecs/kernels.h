@@ -12,7 +12,12 @@ SCRIMP_DEVICE void run_chunk(const Encode& kernel, const Encode::Job& job, Chunk
     const Block block = chunk.block(b);
     Tile x;
     load_floats(x, job.input, block);
-    if (kernel.scale != 1.f) SCRIMP_FOR_PARTS(i) x.part[i] *= kernel.scale;
+    const Lookahead input(job.input, block), residual(job.residual, block);
+    SCRIMP_FOR_PARTS (i) {
+      input.fetch(i);
+      residual.fetch(i);
+      x.part[i] *= kernel.scale;
+    }
     encode_tile(x, job.residual, job.packet, block);
   }
 }
@@ -30,6 +35,8 @@ SCRIMP_DEVICE void run_chunk(const DecodeAdd& kernel, const DecodeAdd::Job& job,
   const uint64_t key = derive_key(job.key, kernel.step);
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
+    const Lookahead ahead(job.weights, block);
+    SCRIMP_FOR_PARTS (i) ahead.fetch(i);
     Tile weights, update;
     load_floats(weights, job.weights, block);
     decode_mean(update, job.packets, block);

@@ -32,7 +32,7 @@ SCRIMP_DEVICE bool encode(Tile& x, uint8_t* record, Block block) {
     write(record + kSignBytes, low);
     write(record + kSignBytes + 4, high);
   }
-  SCRIMP_FOR_PARTS(i) x.part[i] -= x.part[i] >= 0.f ? splat(high) : splat(low);
+  SCRIMP_FOR_PARTS (i) x.part[i] -= x.part[i] >= 0.f ? splat(high) : splat(low);
   return is_finite(low) && is_finite(high);
 }
 

@@ -12,7 +12,7 @@ SCRIMP_DEVICE void encode_tile(Tile& x, Array residual, Array packet, Block bloc
   if (residual.data) {
     Tile carried;
     load_floats(carried, residual, block);
-    SCRIMP_FOR_PARTS(i) x.part[i] += carried.part[i];
+    SCRIMP_FOR_PARTS (i) x.part[i] += carried.part[i];
   }
   bool is_clean;
   if (packet.format == Format::kOneBit) {
@@ -39,12 +39,12 @@ SCRIMP_DEVICE void decode_mean(Tile& mean, const Packets& packets, Block block) 
   decode_tile(mean, packet, block);
   if (packets.count == 1) return;
   const float share = 1.f / static_cast<float>(packets.count);
-  SCRIMP_FOR_PARTS(i) mean.part[i] *= share;
+  SCRIMP_FOR_PARTS (i) mean.part[i] *= share;
   for (int k = 1; k < packets.count; ++k) {
     packet.data += packets.stride;
     Tile x;
     decode_tile(x, packet, block);
-    SCRIMP_FOR_PARTS(i) mean.part[i] += x.part[i] * share;
+    SCRIMP_FOR_PARTS (i) mean.part[i] += x.part[i] * share;
   }
 }
 

@@ -18,6 +18,6 @@ void run_chunks(const Kernel& shared_kernel, const typename Kernel::Job& shared_
 
 }  // namespace scrimp::SCRIMP_TARGET
 
-#define SCRIMP_CPU_KERNEL(Kernel)                                                     \
-  template void scrimp::SCRIMP_TARGET::run_chunks(const scrimp::Kernel&,              \
+#define SCRIMP_CPU_KERNEL(Kernel)                                        \
+  template void scrimp::SCRIMP_TARGET::run_chunks(const scrimp::Kernel&, \
                                                   const scrimp::Kernel::Job&, int64_t, int64_t)

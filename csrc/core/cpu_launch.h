@@ -8,10 +8,10 @@
 
 namespace scrimp {
 
-#define SCRIMP_DECLARE_TARGET(target)                                                 \
-  namespace target {                                                                  \
-  template <class Kernel>                                                             \
-  void run_chunks(const Kernel&, const typename Kernel::Job&, int64_t, int64_t);      \
+#define SCRIMP_DECLARE_TARGET(target)                                            \
+  namespace target {                                                             \
+  template <class Kernel>                                                        \
+  void run_chunks(const Kernel&, const typename Kernel::Job&, int64_t, int64_t); \
   }
 SCRIMP_DECLARE_TARGET(baseline)
 SCRIMP_DECLARE_TARGET(avx2)

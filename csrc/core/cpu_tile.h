@@ -29,16 +29,26 @@ SCRIMP_DEVICE Bits element_numbers(int part) {
   return lane_numbers() + static_cast<uint32_t>(part * kLanes);
 }
 
-// Stages read one array at a time, in bursts. Asking for a later block keeps memory busy while
-// the arithmetic runs. A prefetch past the end of an array is harmless.
-template <int kBytes>
-SCRIMP_DEVICE void prefetch_later_block(const uint8_t* data) {
-  constexpr int kBlocksAhead = 2;
-  const uintptr_t later = reinterpret_cast<uintptr_t>(data) + kBlocksAhead * kBytes;
-  _Pragma("GCC unroll 16") for (int line = 0; line < kBytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(later + line));
+// Stages read one array at a time, but memory is fastest when all arrays advance together, a cache
+// line at a time, while arithmetic runs. A prefetch past the end of an array is harmless.
+class Lookahead {
+ public:
+  SCRIMP_DEVICE Lookahead(Array array, Block block)
+      : step_(array.data ? block_bytes(array.format) / kLines : 0),
+        later_(reinterpret_cast<uintptr_t>(array.data) +
+               (block.index + kBlocksAhead) * block_bytes(array.format)) {}
+
+  SCRIMP_DEVICE void fetch(int part) const {
+    if (step_ == 0 || part % (kParts / kLines) != 0) return;
+    __builtin_prefetch(reinterpret_cast<const void*>(later_ + part / (kParts / kLines) * step_));
   }
-}
+
+ private:
+  static constexpr int kBlocksAhead = 2;
+  static constexpr int kLines = sizeof(Tile) / 64;
+  int step_;
+  uintptr_t later_;
+};
 
 SCRIMP_DEVICE void load_floats(Tile& x, Array array, Block block) {
   const uint8_t* data = block_data(array, block);
@@ -49,12 +59,10 @@ SCRIMP_DEVICE void load_floats(Tile& x, Array array, Block block) {
     data = padded;
   }
   if (array.format == Format::kFloat32) {
-    prefetch_later_block<kBlock * 4>(data);
     SCRIMP_UNROLL
     for (int i = 0; i < kParts; ++i) x.part[i] = read<Vec>(data + i * sizeof(Vec));
     return;
   }
-  prefetch_later_block<kBlock * 2>(data);
   SCRIMP_UNROLL
   for (int i = 0; i < kParts; ++i) {
     const Shorts narrow = read<Shorts>(data + i * sizeof(Shorts));
@@ -121,7 +129,6 @@ SCRIMP_DEVICE void load_signs(Tile& x, const uint8_t* signs, float negative, flo
 }
 
 SCRIMP_DEVICE HalfTileBytes load_bytes(const uint8_t* data) {
-  prefetch_later_block<kBlock>(data);
   HalfTileBytes bytes;
   SCRIMP_UNROLL
   for (int i = 0; i < kParts / 2; ++i) bytes.part[i] = widen(read<Chars>(data + i * kLanes));

@@ -11,7 +11,7 @@
 #endif
 
 #define SCRIMP_DEVICE inline __attribute__((always_inline))
-#define SCRIMP_UNROLL _Pragma("GCC unroll 4")
+#define SCRIMP_UNROLL _Pragma("GCC unroll 8")
 
 namespace scrimp::SCRIMP_TARGET {
 

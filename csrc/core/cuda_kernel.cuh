@@ -13,6 +13,8 @@ namespace scrimp::cuda {
 
 constexpr int kWarpsPerThreadBlock = 4;
 constexpr int kThreads = kWarpsPerThreadBlock * kWarp;
+// Asking for no more than this on a multiprocessor stops ptxas from spilling to fit more.
+constexpr int kLeastThreadBlocks = 4;
 // The limit on kernel arguments that holds for every driver.
 constexpr int kArgumentBytes = 4096;
 
@@ -31,7 +33,8 @@ struct Batch {
 
 // __grid_constant__ lets threads index the batch where it lies, without a local copy each.
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads) run_batch(const __grid_constant__ Batch<Kernel> batch) {
+__global__ void __launch_bounds__(kThreads, kLeastThreadBlocks)
+    run_batch(const __grid_constant__ Batch<Kernel> batch) {
   const int64_t chunk = int64_t{blockIdx.x} * kWarpsPerThreadBlock + threadIdx.x / kWarp;
   if (chunk >= batch.chunk_ends[batch.count - 1]) return;
   int low = 0;
@@ -80,6 +83,6 @@ void launch(const Kernel& kernel, const typename Kernel::Job* jobs, size_t count
 
 }  // namespace scrimp::cuda
 
-#define SCRIMP_CUDA_KERNEL(Kernel)                                                            \
+#define SCRIMP_CUDA_KERNEL(Kernel)                                                              \
   template void scrimp::cuda::launch(const scrimp::Kernel&, const scrimp::Kernel::Job*, size_t, \
                                      scrimp::cuda::Stream)

@@ -39,6 +39,12 @@ struct GroupScales {
   SCRIMP_DEVICE Vec of_part(int part) const { return group[part / 4]; }
 };
 
+// Other warps hide the wait for memory.
+struct Lookahead {
+  SCRIMP_DEVICE Lookahead(Array, Block) {}
+  SCRIMP_DEVICE void fetch(int) const {}
+};
+
 SCRIMP_DEVICE Vec splat(float x) { return x; }
 SCRIMP_DEVICE Bits bits_of(Vec x) { return __float_as_uint(x); }
 SCRIMP_DEVICE Vec from_bits(Bits x) { return __uint_as_float(x); }

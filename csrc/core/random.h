@@ -14,36 +14,34 @@ SCRIMP_DEVICE uint64_t derive_key(uint64_t key, uint64_t counter) {
   return x ^ x >> 31;
 }
 
+// Noise for rounding. Elements step around a circle by the golden ratio, from a random start. So
+// an element's draws under different keys are independent and uniform, which is all that unbiased
+// rounding needs; its neighbours' draws are spread evenly; and a draw costs one addition.
 class Noise {
  public:
   // `start` is the index of the job's first element within the whole parameter.
   SCRIMP_DEVICE Noise(uint64_t key, int64_t start, Block block)
-      : offset_(static_cast<uint32_t>(key) +
-                static_cast<uint32_t>(start + block.index * kBlock) * kSpread),
-        mask_(static_cast<uint32_t>(key >> 32)) {}
+      : key_(key), first_(static_cast<uint32_t>(start + block.index * kBlock)) {}
 
-  // Other bits for the same elements.
-  SCRIMP_DEVICE Noise stream(uint32_t number) const {
+  // Independent noise for the same elements.
+  SCRIMP_DEVICE Noise stream(int number) const {
     Noise other = *this;
-    other.offset_ += number * 0x632be5abu;
-    other.mask_ += number * 0x85157af5u;
+    other.key_ = derive_key(key_, number);
     return other;
   }
 
-  // Use the high bits: the last multiplication does not mix the low ones.
+  // Use the high bits.
   SCRIMP_DEVICE Bits bits(int part) const {
-    Bits x = element_numbers(part) * kSpread + offset_;
-    x = (x ^ x >> 16 ^ mask_) * 0x7feb352du;
-    return (x ^ x >> 15) * 0x846ca68bu;
+    return element_numbers(part) * kGolden + (first_ * kGolden + static_cast<uint32_t>(key_));
   }
 
   // Uniform in [0, 1).
   SCRIMP_DEVICE Vec uniform(int part) const { return to_float(bits(part) >> 8) * 0x1p-24f; }
 
  private:
-  static constexpr uint32_t kSpread = 0x9e3779b9u;
-  uint32_t offset_;
-  uint32_t mask_;
+  static constexpr uint32_t kGolden = 0x9e3779b9u;
+  uint64_t key_;
+  uint32_t first_;
 };
 
 }  // namespace scrimp::SCRIMP_TARGET

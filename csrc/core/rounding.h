@@ -10,18 +10,19 @@ namespace scrimp::SCRIMP_TARGET {
 // store to round to nearest, so chance never makes an infinity.
 SCRIMP_DEVICE void round_stochastically(Tile& x, Format format, const Noise& noise) {
   if (format == Format::kBFloat16) {
-    SCRIMP_FOR_PARTS(i) {
+    SCRIMP_FOR_PARTS (i) {
       const Vec rounded = from_bits((bits_of(x.part[i]) + (noise.bits(i) >> 16)) & 0xffff0000u);
       x.part[i] = magnitude(x.part[i]) < 0x1.fep127f ? rounded : x.part[i];
     }
   } else if (format == Format::kFloat16) {
-    SCRIMP_FOR_PARTS(i) {
+    SCRIMP_FOR_PARTS (i) {
       const Vec size = smaller(magnitude(x.part[i]), splat(65504.f));
       const Bits exponent = bits_of(larger(size, splat(0x1p-14f))) & 0x7f800000u;
       const Bits unit = exponent - (10u << 23);
       const Vec units = size * from_bits((254u << 23) - unit);
       const Vec below = to_float(to_integer(units));
-      const Vec rounded = (noise.uniform(i) < units - below ? below + 1.f : below) * from_bits(unit);
+      const Vec rounded =
+          (noise.uniform(i) < units - below ? below + 1.f : below) * from_bits(unit);
       x.part[i] = size < 65504.f ? with_sign_of(rounded, x.part[i]) : x.part[i];
     }
   }
@@ -30,7 +31,7 @@ SCRIMP_DEVICE void round_stochastically(Tile& x, Format format, const Noise& noi
 // weights = weights * keep + update, written back to `array`.
 SCRIMP_DEVICE void update_weights(Tile& weights, const Tile& update, float keep, bool stochastic,
                                   const Noise& noise, Array array, Block block) {
-  SCRIMP_FOR_PARTS(i) weights.part[i] = weights.part[i] * keep + update.part[i];
+  SCRIMP_FOR_PARTS (i) weights.part[i] = weights.part[i] * keep + update.part[i];
   if (stochastic) round_stochastically(weights, array.format, noise);
   store_floats(weights, array, block);
 }

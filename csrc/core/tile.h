@@ -4,6 +4,7 @@
 //   Tile                a block of fp32 values, as kParts Vecs
 //   element_numbers(i)  where in the block the elements of part i lie
 //   is_leader()         true for one of the threads that share a tile
+//   Lookahead           fetch(i), called for each part, asks memory for a later block of an array
 //   load_floats         fp32, bf16 or fp16 to a tile; elements past the block's count are zero
 //   store_floats        the reverse, rounding to nearest; writes only the block's count
 //   tile_sum(x, term)   the sum of term(element), in an order fixed for each back end
@@ -18,7 +19,9 @@
 
 #include "core/chunks.h"
 
-#define SCRIMP_FOR_PARTS(i) SCRIMP_UNROLL for (int i = 0; i < kParts; ++i)
+#define SCRIMP_FOR_PARTS(i) \
+  SCRIMP_UNROLL             \
+  for (int i = 0; i < kParts; ++i)
 
 namespace scrimp::SCRIMP_TARGET {
 
@@ -32,13 +35,15 @@ SCRIMP_DEVICE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 
 SCRIMP_DEVICE bool is_finite(float x) { return x >= -FLT_MAX && x <= FLT_MAX; }
 
-SCRIMP_DEVICE void fill(Tile& x, float value) { SCRIMP_FOR_PARTS(i) x.part[i] = splat(value); }
+SCRIMP_DEVICE void fill(Tile& x, float value) {
+  SCRIMP_FOR_PARTS (i) x.part[i] = splat(value);
+}
 
 // Packed formats decode whole blocks. This keeps the padding out of later sums and scales.
 SCRIMP_DEVICE void zero_padding(Tile& x, Block block) {
   if (block.count == kBlock) return;
   const uint32_t count = block.count;
-  SCRIMP_FOR_PARTS(i) x.part[i] = element_numbers(i) < count ? x.part[i] : splat(0.f);
+  SCRIMP_FOR_PARTS (i) x.part[i] = element_numbers(i) < count ? x.part[i] : splat(0.f);
 }
 
 }  // namespace scrimp::SCRIMP_TARGET

@@ -50,28 +50,46 @@ SCRIMP_DEVICE void run_chunk(const PrepareStep& kernel, const PrepareStep::Job& 
 }
 
 // Turns the gradient in x into the update, and advances the state. The update comes from the
-// fp32 state, before that is rounded. `weights` is read only for a coupled decay.
+// fp32 state, before that is rounded. `weights` is read only for a coupled decay. `inputs` are
+// the caller's own arrays, to be fetched ahead along with the state.
 SCRIMP_DEVICE void apply_rule(Tile& x, const Tile& weights, RuleId rule_id, const RuleJob& job,
-                              const Noise& noise, Block block) {
+                              const Noise& noise, Block block, const Array (&inputs)[2]) {
+  const Lookahead ahead[] = {{inputs[0], block},
+                             {inputs[1], block},
+                             {job.state[0], block},
+                             {job.state[1], block},
+                             {job.state[2], block}};
   Tile first, second, third;
+  const bool has_first = job.state[0].data, has_second = job.state[1].data;
+  const bool has_third = job.state[2].data;
   const bool third_is_signed = is_signed_slot(rule_id, 2);
-  load_state(first, job.state[0], true, block);
-  load_state(second, job.state[1], false, block);
-  load_state(third, job.state[2], third_is_signed, block);
+  if (has_first) load_state(first, job.state[0], true, block);
+  if (has_second) load_state(second, job.state[1], false, block);
+  if (has_third) load_state(third, job.state[2], third_is_signed, block);
 
   const float scale = job.coefficients->grad_scale, decay = job.coefficients->coupled_decay;
-  if (scale != 1.f) SCRIMP_FOR_PARTS(i) x.part[i] *= scale;
-  if (decay != 0.f) SCRIMP_FOR_PARTS(i) x.part[i] += weights.part[i] * decay;
+  if (scale != 1.f)
+    SCRIMP_FOR_PARTS (i) x.part[i] *= scale;
+  if (decay != 0.f)
+    SCRIMP_FOR_PARTS (i) x.part[i] += weights.part[i] * decay;
   with_rule(rule_id, [&](auto* type) {
     const auto rule = read<std::remove_pointer_t<decltype(type)>>(job.coefficients->rule);
-    SCRIMP_FOR_PARTS(i) {
-      x.part[i] = rule.update(x.part[i], first.part[i], second.part[i], third.part[i]);
+    SCRIMP_FOR_PARTS (i) {
+      SCRIMP_UNROLL
+      for (const Lookahead& array : ahead) array.fetch(i);
+      Vec a = has_first ? first.part[i] : splat(0.f);
+      Vec b = has_second ? second.part[i] : splat(0.f);
+      Vec c = has_third ? third.part[i] : splat(0.f);
+      x.part[i] = rule.update(x.part[i], a, b, c);
+      if (has_first) first.part[i] = a;
+      if (has_second) second.part[i] = b;
+      if (has_third) third.part[i] = c;
     }
   });
 
-  store_state(first, job.state[0], true, noise.stream(1), block);
-  store_state(second, job.state[1], false, noise.stream(2), block);
-  store_state(third, job.state[2], third_is_signed, noise.stream(3), block);
+  if (has_first) store_state(first, job.state[0], true, noise.stream(1), block);
+  if (has_second) store_state(second, job.state[1], false, noise.stream(2), block);
+  if (has_third) store_state(third, job.state[2], third_is_signed, noise.stream(3), block);
 }
 
 SCRIMP_DEVICE void run_chunk(const Step& kernel, const Step::Job& job, Chunk chunk) {
@@ -82,8 +100,9 @@ SCRIMP_DEVICE void run_chunk(const Step& kernel, const Step::Job& job, Chunk chu
     Tile x, weights;
     load_floats(x, job.gradient, block);
     load_floats(weights, job.weights, block);
-    apply_rule(x, weights, kernel.rule, job, noise, block);
-    update_weights(weights, x, job.coefficients->keep, kernel.stochastic, noise, job.weights, block);
+    apply_rule(x, weights, kernel.rule, job, noise, block, {job.gradient, job.weights});
+    update_weights(weights, x, job.coefficients->keep, kernel.stochastic, noise, job.weights,
+                   block);
   }
 }
 
@@ -95,7 +114,8 @@ SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job,
     Tile x;
     if (job.coefficients->coupled_decay != 0.f) load_floats(weights, job.weights, block);
     decode_mean(x, job.gradients, block);
-    apply_rule(x, weights, kernel.rule, job, Noise(job.coefficients->key, job.start, block), block);
+    apply_rule(x, weights, kernel.rule, job, Noise(job.coefficients->key, job.start, block), block,
+               {job.gradients.first, job.residual});
     zero_padding(x, block);
     encode_tile(x, job.residual, job.update, block);
   }
@@ -115,9 +135,14 @@ SCRIMP_DEVICE void run_chunk(const SumSquares&, const SumSquares::Job& job, Chun
   Tile squares;
   fill(squares, 0.f);
   for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    const Lookahead ahead(job.input, block);
     Tile x;
-    load_floats(x, job.input, chunk.block(b));
-    SCRIMP_FOR_PARTS(i) squares.part[i] += x.part[i] * x.part[i];
+    load_floats(x, job.input, block);
+    SCRIMP_FOR_PARTS (i) {
+      ahead.fetch(i);
+      squares.part[i] += x.part[i] * x.part[i];
+    }
   }
   const float sum = tile_sum(squares, [](Vec v) { return v; });
   if (is_leader()) job.chunk_sums[chunk.index] = sum;

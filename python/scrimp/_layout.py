@@ -12,7 +12,8 @@ Order = tuple[int, ...]
 def memory_order(tensor: Tensor) -> Order:
     if tensor.is_contiguous():
         return ()
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    strides = tensor.stride()
+    order = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
     return () if order == sorted(order) else tuple(order)
 
 
@@ -36,6 +37,7 @@ class Staging:
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def writable(self, view: Tensor) -> Tensor:
+        view = view.detach()
         if view.is_contiguous():
             return view
         strides = zip(view.shape, view.stride(), strict=True)

@@ -30,7 +30,15 @@ def _check_devices(*arguments: Any) -> None:
         raise ValueError(f"got tensors on {sorted(devices)}; move them to one device")
 
 
-for _name in ("encode", "decode", "decode_add", "step", "owner_step", "convert_state", "sum_squares"):
+for _name in (
+    "encode",
+    "decode",
+    "decode_add",
+    "step",
+    "owner_step",
+    "convert_state",
+    "sum_squares",
+):
     torch.library.register_fake(f"scrimp::{_name}", _check_devices)
 
 

@@ -34,5 +34,5 @@ def compress_grad(x: Tensor, codec: Codec, residual: Tensor | None = None) -> Te
     """
     require_codec(codec)
     check_input(x, residual)
-    result: Tensor = _CompressGrad.apply(x, codec, residual)
+    result: Tensor = _CompressGrad.apply(x, codec, residual)  # type: ignore[no-untyped-call]
     return result

@@ -52,7 +52,6 @@ class Codec(ABC):
         """The tensor that `packet` stands for, in the shape and dtype that were encoded."""
         return self.decode_many([packet])[0]
 
-    @torch.no_grad()
     def encode_many(
         self, tensors: Sequence[Tensor], residuals: Sequence[Tensor] | None = None
     ) -> list[Packet]:
@@ -68,7 +67,7 @@ class Codec(ABC):
         carried = [] if residuals is None else [staging.writable(r) for r in residuals]
         packets = [self._empty_packet(x) for x in tensors]
         for name, members in _by_format(packets).items():
-            inputs = [tensors[i].contiguous() for i in members]
+            inputs = [tensors[i].detach().contiguous() for i in members]
             own_residuals = [carried[i] for i in members] if carried else []
             _ops.encode(inputs, own_residuals, [packets[i].data for i in members], name)
         staging.write_back()
@@ -97,7 +96,6 @@ class Codec(ABC):
         _ops.decode([torch.stack([packet.data for packet in packets])], [mean], first.format)
         return mean
 
-    @torch.no_grad()
     def decode_add(self, packet: Packet, weights: Tensor) -> None:
         """Adds the decoded packet to `weights` in place, without forming it in memory."""
         self._check_packet(packet)

@@ -30,7 +30,11 @@ Members = Mapping[int, Member]
 
 class Bucket:
     def __init__(
-        self, pieces: list[Piece], dtypes: Mapping[int, torch.dtype], codec: Codec, link: Link,
+        self,
+        pieces: list[Piece],
+        dtypes: Mapping[int, torch.dtype],
+        codec: Codec,
+        link: Link,
         device: torch.device,
     ) -> None:
         self.pieces, self._codec, self._link = pieces, codec, link

@@ -235,7 +235,7 @@ class ShardedOptimizer(Optimizer):
             hyper = [float(value) for value in self._rule.call(group).hyper]
             facts.append(
                 f"a group {number} of {len(group['params'])} parameters with lr {hyper[0]}, other "
-                f"hyperparameters {hyper[1:]} and stochastic_rounding={group['stochastic_rounding']}"
+                f"hyperparameters {hyper[1:]}, stochastic_rounding={group['stochastic_rounding']}"
             )
         return [
             f"rule {self._rule.name} with {self.codec}, error_feedback={self._has_residuals}, "

@@ -51,7 +51,7 @@ def cut(sizes: Mapping[int, int], world_size: int, bucket_size: int) -> list[lis
 def pack(
     pieces: Iterable[Piece], packet_bytes: Callable[[Piece], int]
 ) -> tuple[dict[Piece, slice], int]:
-    """Where each piece's packet lies in its owner's stripe, and the length of the longest stripe."""
+    """Where each piece's packet lies in its owner's stripe, and the longest stripe's length."""
     ends: Counter[int] = Counter()
     places = {}
     for piece in pieces:

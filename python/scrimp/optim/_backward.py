@@ -35,7 +35,9 @@ class BackwardStepper:
                     if param.requires_grad and id(param) not in self._watched:
                         self._watched.add(id(param))
                         hook = partial(_step_if_alive, weakref.ref(self), number, key)
-                        weakref.finalize(self, param.register_post_accumulate_grad_hook(hook).remove)
+                        weakref.finalize(
+                            self, param.register_post_accumulate_grad_hook(hook).remove
+                        )
             first_key += len(group["params"])
 
     @torch.no_grad()

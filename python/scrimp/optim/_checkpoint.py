@@ -128,7 +128,9 @@ def _check_state(state: State, param: Tensor, rule: Rule, name: str) -> None:
     if _state.is_packed(bits):
         order = state.get("order", ())
         if tuple(state.get("shape", [None])) != shape:
-            raise ValueError(f"{name} has shape {state.get('shape')}, but the parameter has {shape}")
+            raise ValueError(
+                f"{name} has shape {state.get('shape')}, but the parameter has {shape}"
+            )
         if order and sorted(order) != list(range(param.dim())):
             raise ValueError(f"{name} has order {order}, which does not fit shape {shape}")
         shape, local_shape = _state.packed_shapes(param, bits)

@@ -1,7 +1,7 @@
 """What each op computes, in plain torch. For tests and benchmarks; never a fallback."""
 
 from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
-from scrimp.reference._optim import owner_step, step, sum_squares, unpack_state
+from scrimp.reference._optim import owner_step, state_levels, step, sum_squares, unpack_state
 
 __all__ = [
     "decode",
@@ -10,6 +10,7 @@ __all__ = [
     "encode",
     "owner_step",
     "quantize",
+    "state_levels",
     "step",
     "sum_squares",
     "unpack_state",

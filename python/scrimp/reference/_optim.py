@@ -9,7 +9,9 @@ from torch import Tensor
 from scrimp.reference._codecs import BLOCK, decode_mean, encode
 
 
-def _direction(rule: str, own: Sequence[float], g: Tensor, state: Sequence[Tensor], t: int) -> Tensor:
+def _direction(
+    rule: str, own: Sequence[float], g: Tensor, state: Sequence[Tensor], t: int
+) -> Tensor:
     """Advances the state to step `t`, and returns what the learning rate multiplies."""
     first, second, third = state
     if rule == "sgd":
@@ -78,6 +80,14 @@ def owner_step(
     return encode(_update(rule, hyper, weights, gradient, state, t), residual, codec)
 
 
+def state_levels(bits: int, signed: bool) -> Tensor:
+    """The magnitudes that packed state can hold, in its group's units."""
+    per_octave = 16 if bits == 8 else 2 if signed else 1
+    levels = range(2 ** (bits - signed))
+    values = [2 ** (k // per_octave) * (1 + k % per_octave / per_octave) - 1 for k in levels]
+    return torch.tensor(values, dtype=torch.float64)
+
+
 def unpack_state(packed: Tensor, size: int, bits: int, signed: bool) -> Tensor:
     """The `size` fp32 elements of 8-bit or 4-bit state."""
     code_bytes = BLOCK * bits // 8
@@ -85,10 +95,10 @@ def unpack_state(packed: Tensor, size: int, bits: int, signed: bool) -> Tensor:
     codes = records[:, :code_bytes].long()
     if bits == 4:
         codes = torch.cat([codes % 16, codes // 16], 1)
-    scales = records[:, code_bytes:].reshape(-1).clone().view(torch.float32).repeat_interleave(64)
-    codes, count = codes.view(-1).double(), 2 ** (bits - signed)
-    fraction = (codes % count / (count - 1)) ** (2 if signed else 4)
-    return (torch.where(codes >= count, -fraction, fraction) * scales).float()[:size]
+    units = records[:, code_bytes:].reshape(-1).clone().view(torch.float32).repeat_interleave(64)
+    levels = state_levels(bits, signed).to(packed.device)
+    values = torch.cat([levels, -levels]) if signed else levels
+    return (values[codes.view(-1)] * units).float()[:size]
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> float:

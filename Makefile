@@ -1,0 +1,60 @@
+# Every target but gpu-check sets up .venv by itself.
+PYTHON ?= python3
+WERROR ?= OFF
+RANKS ?= 2
+
+BIN := $(CURDIR)/.venv/bin
+IN_VENV := PATH="$(BIN):$$PATH"
+TEST_BUILD := -Ccmake.define.SCRIMP_TESTS=ON -Ccmake.define.SCRIMP_WERROR=$(WERROR)
+BUILD_WHEEL := -m build --wheel --no-isolation --skip-dependency-check
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build test demo lint format sanitize wheel gpu-check clean
+
+.venv/installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+build: .venv/installed
+	@echo "Building scrimp: about two minutes the first time."
+	$(IN_VENV) pip install --quiet --no-build-isolation --no-deps --editable . \
+	  -Cbuild-dir=build/dev $(TEST_BUILD)
+
+test: build
+	$(IN_VENV) python -m pytest -q $(ARGS)
+
+demo: build
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
+	  -m bench.demo $(if $(TEXT),--text "$(TEXT)") $(if $(STEPS),--steps $(STEPS))
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# Python is not instrumented, so ASan has to be loaded first, and libstdc++ for its exception hook.
+# pytest must leave the file descriptors alone, or a report dies with the process.
+sanitize: build
+	$(IN_VENV) python $(BUILD_WHEEL) --outdir build/sanitize -Cbuild-dir=build/sanitize $(TEST_BUILD) \
+	  -Ccmake.define.SCRIMP_SANITIZE=ON -Ccmake.define.SCRIMP_CUDA_ARCHITECTURES=80 -Cbuild.verbose=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 SCRIMP_TEST_SANITIZED=1 SCRIMP_TEST_BUILD=build/sanitize \
+	  $(BIN)/python -m pytest -q --capture=sys -m "kernels and not cuda" $(ARGS)
+
+wheel: .venv/installed
+	$(IN_VENV) python $(BUILD_WHEEL) -Cbuild-dir=build/wheel -Ccmake.define.SCRIMP_CUDA=ON \
+	  -Ccmake.define.SCRIMP_WERROR=$(WERROR)
+
+# Offline, with the Python that already has a CUDA torch.
+gpu-check:
+	PYTHON="$(PYTHON)" bash tests/gpu_check.sh "$(or $(OUT),results)"
+
+clean:
+	rm -rf build dist

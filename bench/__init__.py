@@ -1,0 +1,1 @@
+"""Whole training runs: `python -m bench --help`."""

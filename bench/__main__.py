@@ -1,0 +1,23 @@
+"""Benchmarks of whole training runs."""
+
+import argparse
+
+from bench import convergence, link, memory
+from scrimp.bench.report import add_common_arguments, publish
+
+_COMMANDS = {"link": link, "convergence": convergence, "memory": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        add_common_arguments(command)
+    arguments = parser.parse_args()
+    publish(_COMMANDS[arguments.command].run(arguments), arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Step time and bytes of Seide et al.'s speech network over a rate-limited link."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import scrimp
+from bench import slow_link
+from bench.models import PAPER_WIDTHS, perceptron
+from bench.ranks import on_ranks, require_identical_replicas
+from scrimp.bench.report import Row, positive
+from scrimp.bench.timing import seconds
+from scrimp.codecs import Exact, OneBit
+from scrimp.distributed import ShardedOptimizer
+
+_ALONE = "no-traffic"
+_CONTENDERS = ("ddp", "ddp-fp16", "ddp-powersgd", "scrimp-exact", "scrimp-onebit")
+# DDP regroups its buckets after a step, and PowerSGD starts after two.
+_WARM_UP_STEPS = 3
+_LR, _MOMENTUM = 1e-4, 0.9
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rate", default="1gbit", help="as tc writes it; default: %(default)s")
+    parser.add_argument("--ranks", type=positive, default=2)
+    parser.add_argument("--rows", type=positive, default=256, help="of each rank's batch")
+    parser.add_argument("--rounds", type=positive, default=9)
+    parser.add_argument("--contenders", nargs="+", choices=_CONTENDERS, default=list(_CONTENDERS))
+
+
+def run(arguments: argparse.Namespace) -> list[Row]:
+    slow_link.enter(arguments.rate)
+    names = [_ALONE, *dict.fromkeys(arguments.contenders)]
+    return on_ranks(
+        _measure, arguments.ranks, arguments.device, names, arguments.rows, arguments.rounds
+    )
+
+
+def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Every contender gets the same fused Adagrad with momentum."""
+    torch.manual_seed(0)
+    model: nn.Module = perceptron(PAPER_WIDTHS, nn.Sigmoid).to(device)
+    if name.startswith("scrimp"):
+        codec = OneBit() if name == "scrimp-onebit" else Exact()
+        return model, ShardedOptimizer(
+            model.parameters(), scrimp.optim.Adagrad, codec=codec, lr=_LR, momentum=_MOMENTUM
+        )
+    if name == "ddp-powersgd":
+        # With several buckets this hook can hang on gloo.
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=1024)
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=4, start_powerSGD_iter=2
+        )
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    elif name != _ALONE:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        if name == "ddp-fp16":
+            model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    return model, scrimp.optim.Adagrad(model.parameters(), lr=_LR, momentum=_MOMENTUM)
+
+
+def _warmed_up_step(name: str, device: torch.device, rows: int) -> Callable[[], float]:
+    model, optimizer = _build(name, device)
+    torch.manual_seed(dist.get_rank())
+    x = torch.randn(rows, PAPER_WIDTHS[0], device=device)
+    y = torch.randint(PAPER_WIDTHS[-1], (rows,), device=device)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    losses = [step() for _ in range(_WARM_UP_STEPS)]
+    if not losses[-1] < losses[0]:
+        raise AssertionError(f"{name} is not learning: its losses are {losses}")
+    if name != _ALONE:
+        require_identical_replicas(model)
+    return step
+
+
+def _measure(device: torch.device, names: list[str], rows: int, rounds: int) -> list[Row]:
+    steps = {name: _warmed_up_step(name, device, rows) for name in names}
+    times: dict[str, list[float]] = {name: [] for name in names}
+    carried: dict[str, list[int]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            dist.barrier()
+            before = slow_link.bytes_carried()
+            # A step ends when the slowest rank has finished it.
+            times[name].append(seconds(lambda step=step: (step(), dist.barrier()), device))  # type: ignore[misc]
+            carried[name].append(slow_link.bytes_carried() - before)
+    time = {name: statistics.median(values) for name, values in times.items()}
+    sent = {name: statistics.median(values) for name, values in carried.items()}
+    return [
+        {
+            "contender": name,
+            "ms a step": time[name] * 1e3,
+            "x no traffic": time[name] / time[_ALONE],
+            "MB a step": None if name == _ALONE else sent[name] / 1e6,
+            "x fewer than ddp": sent["ddp"] / sent[name]
+            if "ddp" in sent and name != _ALONE
+            else None,
+        }
+        for name in names
+    ]

@@ -1,0 +1,117 @@
+"""The checks behind `python -m scrimp`. Each raises AssertionError if a kernel is wrong."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from scrimp import _ops, reference
+from scrimp.optim._state import flat_length
+
+# Several chunks, and a last block that is not whole.
+_SIZE = 5003
+_HYPERS: dict[str, list[float]] = {
+    "sgd": [0.1, 0.1, 0, 0, 0, 0.9, 0.1, 0],
+    "adagrad": [0.1, 0, 0, 0, 0, 0.1, 0.01, 0.9],
+    "rmsprop": [0.01, 0, 0, 0, 0, 0.9, 0.01, 0.5, 1],
+    "adam": [0.1, 0.1, 1, 0, 0, 0.9, 0.99, 0.01, 1],
+}
+
+_assert_close = partial(torch.testing.assert_close, check_device=False)
+
+
+def _random(dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(_SIZE, dtype=torch.float32).to(dtype)
+
+
+def _packets(count: int) -> Tensor:
+    return torch.stack([reference.encode(_random(), None, "onebit") for _ in range(count)])
+
+
+def _assert_packets_close(actual: Tensor, expected: Tensor) -> None:
+    _assert_close(*(reference.decode(p.cpu(), _SIZE, "onebit") for p in (actual, expected)))
+
+
+def _encode(device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        x, expected = _random(dtype), _random()
+        residual, packet = expected.to(device, copy=True), _packets(1)[0].to(device)
+        _ops.encode([x.to(device)], [residual], [packet], "onebit")
+        _assert_packets_close(packet, reference.encode(x, expected, "onebit"))
+        _assert_close(residual, expected)
+
+
+def _decode(count: int, device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        packets, output = _packets(count), _random(dtype).to(device)
+        _ops.decode([packets.to(device)], [output], "onebit")
+        expected = reference.decode_mean(packets, _SIZE, "onebit").to(dtype)
+        _assert_close(output, expected, rtol=0, atol=0)
+
+
+def _decode_add(device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        packet, expected = _packets(1)[0], _random(dtype)
+        weights = expected.to(device, copy=True)
+        _ops.decode_add([packet.to(device)], [weights], "onebit")
+        reference.decode_add(packet, expected, "onebit")
+        _assert_close(weights, expected, rtol=0, atol=0)
+
+
+def _rule_call(rule: str, weights: Tensor, device: torch.device) -> _ops.RuleCall:
+    state = tuple([array] for array in torch.zeros(3, _SIZE, device=device))
+    return _ops.RuleCall(rule, _HYPERS[rule], 32, [weights.to(device, copy=True)], state, [0], [0])
+
+
+def _step(rule: str, device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        call, state = _rule_call(rule, _random(dtype), device), list(torch.zeros(3, _SIZE))
+        counter = torch.zeros((), device=device)
+        for t in (1, 2):
+            gradient, expected = _random(dtype), call.weights[0].to("cpu", copy=True)
+            _ops.step(call, [gradient.to(device)], [counter], stochastic=False)
+            reference.step(rule, _HYPERS[rule], expected, gradient, state, t)
+            _assert_close(call.weights[0], expected)
+
+
+def _owner_step(device: torch.device) -> None:
+    weights, packets, (expected, *state) = _random(), _packets(3), torch.zeros(4, _SIZE)
+    residual, update = expected.to(device, copy=True), packets[0].to(device, copy=True)
+    call = _rule_call("adagrad", weights, device)
+    _ops.owner_step(call, [packets.to(device)], "onebit", [1], [residual], [update], "onebit")
+    hyper = _HYPERS["adagrad"]
+    wanted = reference.owner_step("adagrad", hyper, weights, packets, state, 1, expected, "onebit")
+    _assert_packets_close(update, wanted)
+    _assert_close(residual, expected)
+
+
+def _packed_state(device: torch.device) -> None:
+    for bits, signed in ((8, True), (8, False), (4, True), (4, False)):
+        # Values on the levels, with the top one in every group, have to come back as they were.
+        levels = reference.state_levels(bits, signed).float()
+        values = levels[torch.randint(len(levels), (_SIZE,))] * (_random().sign() if signed else 1)
+        values[::64] = levels[-1]
+        packed = torch.empty(flat_length(_SIZE, bits), dtype=torch.uint8, device=device)
+        unpacked = _random().to(device)
+        _ops.convert_state(values.to(device), 32, packed, bits, _SIZE, signed)
+        _ops.convert_state(packed, bits, unpacked, 32, _SIZE, signed)
+        _assert_close([reference.unpack_state(packed, _SIZE, bits, signed), unpacked], [values] * 2)
+
+
+def _norm(device: torch.device) -> None:
+    tensors = [_random(dtype).to(device) for dtype in _ops.FLOAT_TYPES]
+    actual = _ops.sum_squares(tensors, device).item()
+    _assert_close(actual, reference.sum_squares(tensors), rtol=1e-6, atol=0)
+
+
+CHECKS: dict[str, Callable[[torch.device], None]] = {
+    "1-bit encode": _encode,
+    "decode": partial(_decode, 1),
+    "decode and average": partial(_decode, 3),
+    "decode and add": _decode_add,
+    **{f"{rule} step": partial(_step, rule) for rule in _HYPERS},
+    "owner's step": _owner_step,
+    "8-bit and 4-bit state": _packed_state,
+    "gradient norm": _norm,
+}

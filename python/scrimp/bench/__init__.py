@@ -1,0 +1,1 @@
+"""Microbenchmarks of the kernels and optimizers: `python -m scrimp.bench --help`."""

@@ -1,0 +1,118 @@
+"""Whole calls of `optimizer.step()`, beside torch's fused steps and other libraries'."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+from scrimp import optim, reference
+from scrimp.bench.workload import CHECKED, Contender, gpt2_tensors
+from scrimp.optim._state import is_packed
+
+_OTHER_LIBRARIES = {
+    8: [("bitsandbytes.optim", "AdamW8bit"), ("torchao.optim", "AdamW8bit")],
+    4: [("torchao.optim", "AdamW4bit")],
+}
+# The gap between two levels of state: relative, and as a share of the largest value.
+_GAPS = {32: (1e-5, 1e-7), 16: (2**-7, 1e-7), 8: (2**-4, 2**-11), 4: (1, 1 / 11)}
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    states = optimizer.state.values()
+    return sum(v.nbytes for state in states for v in state.values() if isinstance(v, Tensor))
+
+
+@dataclass
+class OptimizerCase:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """For both libraries."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """For ours alone."""
+    dtype: torch.dtype = torch.float32
+    tensors: Callable[[int, torch.device], list[Tensor]] = gpt2_tensors
+
+    def __call__(self, size: int, device: torch.device) -> list[Contender]:
+        params = self._params(size, device, self.dtype)
+        ours = getattr(optim, self.name)(params, **self.options, **self.extras)
+        _check_two_steps(ours, params)
+        count, held = sum(p.numel() for p in params), state_bytes(ours)
+        passes = 4 if "max_grad_norm" in self.extras else 3
+        moved = passes * count * self.dtype.itemsize + 2 * held
+        if self.dtype != torch.float32:
+            params = self._params(size, device, torch.float32)
+        contenders = [Contender("scrimp", ours.step, moved, held / count), self._torch(params)]
+        for module, name in _OTHER_LIBRARIES.get(self.extras.get("state_bits", 32), []):
+            library = module.partition(".")[0]
+            if importlib.util.find_spec(library):
+                peer = getattr(importlib.import_module(module), name)(params, **self.options)
+                contenders.append(Contender(library, peer.step))
+        return contenders
+
+    def _params(self, size: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        params = [tensor.to(dtype).requires_grad_() for tensor in self.tensors(size, device)]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        return params
+
+    def _torch(self, params: list[Tensor]) -> Contender:
+        # torch has no fused RMSprop, and 2.11 no fused Adagrad for CUDA.
+        is_fused = self.name != "RMSprop" and not (self.name == "Adagrad" and params[0].is_cuda)
+        kind = "fused" if is_fused else "foreach"
+        peer = getattr(torch.optim, self.name)(params, **self.options, **{kind: True})
+        if "max_grad_norm" not in self.extras:
+            return Contender(f"torch {kind}", peer.step)
+
+        def clip_and_step() -> None:
+            torch.nn.utils.clip_grad_norm_(params, self.extras["max_grad_norm"], foreach=True)
+            peer.step()
+
+        return Contender(f"torch clip + {kind}", clip_and_step)
+
+
+@torch.no_grad()
+def _check_two_steps(ours: optim.FusedOptimizer, params: list[Tensor]) -> None:
+    group = ours.param_groups[0]
+    bits, hyper = group["state_bits"], [float(value) for value in ours.rule.call(group).hyper]
+    gradients = [p.grad for p in params if p.grad is not None]
+    norm = reference.sum_squares(gradients) ** 0.5
+    states = [p.new_zeros((3, *p.shape), dtype=torch.float32) for p in params[:CHECKED]]
+    for t in (1, 2):
+        expected = [p.clone() for p in params[:CHECKED]]
+        ours.step()
+        for param, wanted, g, state in zip(params, expected, gradients, states, strict=False):
+            reference.step(ours.rule.name, hyper, wanted, g, list(state), t, norm)
+            assert_close(param, wanted, rtol=2 * torch.finfo(param.dtype).eps, atol=1e-7)
+            for slot in ours.rule.active_slots(group):
+                kept, exact = ours.state[param][slot.name], state[slot.position]
+                if is_packed(bits):
+                    kept = reference.unpack_state(kept, param.numel(), bits, slot.signed)
+                kept, (relative, share) = kept.float().view(param.shape), _GAPS[bits]
+                assert_close(kept, exact, rtol=relative, atol=share * float(exact.abs().max()))
+                # The next step starts from the rounded state.
+                exact.copy_(kept)
+
+
+def _small_tensors(_: int, device: torch.device) -> list[Tensor]:
+    return [torch.randn(100, device=device) for _ in range(1000)]
+
+
+CASES = {
+    "sgd-momentum": OptimizerCase("SGD", {"momentum": 0.9}),
+    "adagrad": OptimizerCase("Adagrad"),
+    "adagrad-momentum": OptimizerCase("Adagrad", extras={"momentum": 0.9}),
+    "rmsprop": OptimizerCase("RMSprop"),
+    "adam": OptimizerCase("Adam"),
+    "adamw": OptimizerCase("AdamW"),
+    "adamw-clip": OptimizerCase("AdamW", extras={"max_grad_norm": 1.0}),
+    "adamw-16bit": OptimizerCase("AdamW", extras={"state_bits": 16}),
+    "adamw-8bit": OptimizerCase("AdamW", extras={"state_bits": 8}),
+    "adamw-4bit": OptimizerCase("AdamW", extras={"state_bits": 4}),
+    "adamw-bf16-weights": OptimizerCase("AdamW", dtype=torch.bfloat16),
+    "adamw-1000x100": OptimizerCase("AdamW", tensors=_small_tensors),
+}

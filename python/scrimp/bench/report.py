@@ -1,0 +1,86 @@
+"""Results as a table, and as JSON with the hardware that gave them."""
+
+import argparse
+import json
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from scrimp._ops import extension
+
+Row = Mapping[str, str | float | None]
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=_device, default="cpu", metavar="{cpu,cuda}")
+    parser.add_argument("--json", type=_json_path, metavar="FILE", help="also write results here")
+
+
+def positive(text: str) -> int:
+    """An argument type for whole numbers from 1 up, written as 1000 or 1e3."""
+    value = float(text)
+    if not (value >= 1 and value.is_integer()):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 up")
+    return int(value)
+
+
+def _device(name: str) -> torch.device:
+    if name not in ("cpu", "cuda"):
+        raise argparse.ArgumentTypeError(f"'{name}' is neither cpu nor cuda")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise argparse.ArgumentTypeError(f"torch {torch.__version__} sees no GPU here; use cpu")
+    return torch.device(name)
+
+
+def _json_path(text: str) -> Path:
+    # Checked now, so that a long run is not lost at its end.
+    path = Path(text)
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {path}; name a file in an existing folder")
+    return path
+
+
+def machine(device: torch.device) -> dict[str, str | int]:
+    info = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in info if line.startswith("model name")]
+    description: dict[str, str | int] = {
+        "cpu": names[0] if names else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "instruction set": extension.instruction_set(),
+        "torch": str(torch.__version__),
+        "scrimp": extension.version,
+    }
+    if device.type == "cuda":
+        description["gpu"] = torch.cuda.get_device_name(device)
+    return description
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Aligned columns: text to the left, numbers to the right."""
+    columns = []
+    for name in dict.fromkeys(name for row in rows for name in row):
+        cells = [name, *(_cell(row.get(name)) for row in rows)]
+        align = str.ljust if any(isinstance(row.get(name), str) for row in rows) else str.rjust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in (name, "-" * width, *cells[1:])])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def publish(rows: Sequence[Row], arguments: argparse.Namespace) -> None:
+    """Prints the table, and writes the JSON if the arguments ask for it."""
+    description = machine(arguments.device)
+    print(", ".join(f"{key}: {value}" for key, value in description.items()), end="\n\n")
+    print(table(rows))
+    if arguments.json:
+        settings = {key: value for key, value in vars(arguments).items() if key != "json"}
+        document = {"machine": description, "settings": settings, "results": rows}
+        arguments.json.write_text(json.dumps(document, indent=1, default=str) + "\n")

@@ -1,0 +1,36 @@
+"""Times contenders in turn, so that a noisy machine slows all of them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The wall time of `run`, with the work that it queues on the device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    run()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def interleaved_medians(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """The median seconds of one call of each, after a round to warm up."""
+    # A GPU is timed over a burst, as in training, where the host runs ahead of the device.
+    calls = 10 if device.type == "cuda" else 1
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+
+            def burst(run: Callable[[], object] = run) -> None:
+                for _ in range(calls):
+                    run()
+
+            times[name].append(seconds(burst, device) / calls)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}

@@ -1,0 +1,99 @@
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import scrimp
+from scrimp.codecs import Exact, OneBit
+from tests.distributed.helpers import new_params, sharded, train
+from tests.fixtures import make_v1
+from tests.support.ranks import on_ranks
+from tests.support.tensors import assert_equal, assert_same_tree
+
+
+def resumed_run(device, dtype, options):
+    params, file = new_params(dtype=dtype), io.BytesIO()
+    first = sharded(params, **options)
+    # A parameter that joins late gets buckets of its own, which the checkpoint has to describe.
+    params[3].grad = torch.ones_like(params[3])
+    first.step()
+    twins = [p.requires_grad_() for p in train(first, params, range(3))]
+    second = sharded(twins, **options | {"lr": 5.0, "bucket_size": 99_999})
+    sent = first.stats()["bytes_sent"], second.stats()["bytes_sent"]
+    torch.save(first.state_dict(), file)
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert sent == (first.stats()["bytes_sent"], second.stats()["bytes_sent"])
+    return train(first, params, range(3, 6)), train(second, twins, range(3, 6))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"name": "AdamW", "state_bits": 4}),
+        (torch.float32, {"name": "SGD", "codec": Exact()}),
+    ],
+)
+def test_a_resumed_run_continues_bit_for_bit(dtype, options):
+    for straight, resumed in on_ranks(resumed_run, 3, dtype, options):
+        assert_equal(resumed, straight)
+
+
+def with_wrong_checkpoints(device):
+    def saved(params=None, **options):
+        optimizer = sharded(params or new_params(), **{"codec": OneBit()} | options)
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        return optimizer.state_dict()
+
+    parts = [None, None]
+    dist.all_gather_object(parts, saved())
+    own, other = parts[dist.get_rank()], parts[1 - dist.get_rank()]
+    cut = copy.deepcopy(own)
+    cut["state"][3]["residual"] = torch.zeros(9)
+
+    params = new_params()
+    optimizer = sharded(params, codec=OneBit())
+    train(optimizer, params, range(2))
+    before = copy.deepcopy(optimizer.state_dict())
+    for message, wrong in {
+        "has rank [01], but this optimizer has [01]": other,
+        "has world_size 3, but this optimizer has 2": own
+        | {"exchange": own["exchange"] | {"world_size": 3}},
+        r"has codec Exact\(\)": saved(codec=Exact()),
+        r"shapes \(45, 37\), but this optimizer has \(37, 45\)": saved(
+            [torch.ones(45, 37), *new_params()[1:]]
+        ),
+        "another rule": saved(name="SGD"),
+        r"parameter 3 holds .*\(9,\)": cut,
+        "plain optimizer's": scrimp.optim.Adagrad(new_params()).state_dict(),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(wrong)
+        assert_same_tree(optimizer.state_dict(), before)
+    with pytest.raises(ValueError, match="one rank's part"):
+        scrimp.optim.Adagrad(new_params()).load_state_dict(own)
+
+    if dist.get_rank() == 0:
+        optimizer.load_state_dict(own)
+    with pytest.raises(ValueError, match="rank 0 has taken 1 steps, and rank 1 has taken 2"):
+        optimizer.step()
+
+
+def test_a_wrong_checkpoint_is_named_and_changes_nothing():
+    on_ranks(with_wrong_checkpoints, 2)
+
+
+def from_version_1(device):
+    case = torch.load(make_v1.SHARDED, weights_only=True)[dist.get_rank()]
+    optimizer = sharded([w.requires_grad_() for w in case["weights"]], codec=OneBit(), state_bits=8)
+    optimizer.load_state_dict(case["state_dict"])
+    return make_v1.continued(optimizer, dist.get_rank()), case["continued"]
+
+
+def test_format_version_1_still_loads():
+    for actual, expected in on_ranks(from_version_1, 2):
+        assert_equal(actual, expected)

@@ -1,0 +1,60 @@
+"""Run by test_drop_in.py in a process of its own: importing optim_db changes torch's settings."""
+
+import copy
+import re
+import sys
+import warnings
+
+import torch
+from torch.testing import assert_close
+from torch.testing._internal.common_optimizers import optim_db
+
+import scrimp
+from tests.optim.helpers import new_params, train
+from tests.support import backends
+from tests.support.tensors import SIZES
+
+
+def check_configuration(info, options, device, dtype):
+    shapes = [(size,) for size in SIZES[:-1]]
+    # The plain loop is the oracle, and on a CPU it cannot be capturable.
+    plain = {k: v for k, v in copy.deepcopy(options).items() if k != "capturable"}
+    oracle = info.optim_cls(new_params("cpu", dtype, shapes), **plain, foreach=False)
+    ours = getattr(scrimp.optim, info.optim_cls.__name__)(
+        new_params(device, dtype, shapes), **options
+    )
+    # Near a zero gradient g / (|g| + eps) turns one rounding into a visible change of the step.
+    assert_close(
+        train(ours, range(5)), train(oracle, range(5)), check_device=False, rtol=1e-5, atol=1e-5
+    )
+    for number, state in oracle.state_dict()["state"].items():
+        own = ours.state_dict()["state"][number]
+        assert_close(
+            {key: own[key] for key in state}, state, check_device=False, rtol=1e-4, atol=1e-5
+        )
+
+
+def check_error(info, case):
+    inputs = case.optimizer_error_input
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        try:
+            getattr(scrimp.optim, info.optim_cls.__name__)(inputs.params, **inputs.kwargs).step()
+        except case.error_type as error:
+            assert re.search(case.error_regex, str(error)), (case.error_regex, error)
+        else:
+            raise AssertionError(f"{inputs.desc} raised nothing")
+
+
+with backends.use(sys.argv[1]) as device:
+    for info in optim_db:
+        if info.optim_cls.__name__ in scrimp.optim.__all__:
+            # Asking for CUDA's list adds the capturable and tensor-valued configurations.
+            inputs = info.optim_inputs_func(device="cuda")
+            errors = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
+            for given in inputs:
+                for dtype in (torch.float32, torch.complex64):
+                    check_configuration(info, given.kwargs, device, dtype)
+            for case in errors:
+                check_error(info, case)
+            print(info.optim_cls.__name__, len(inputs), len(errors))

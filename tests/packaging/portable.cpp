@@ -1,0 +1,63 @@
+// Runs the CPU kernels without torch and prints a hash of each result, to compare processors.
+#include <cstdio>
+#include <vector>
+
+#include "codecs/jobs.h"
+#include "core/cpu_launch.h"
+#include "optim/jobs.h"
+
+using namespace scrimp;
+
+namespace {
+
+constexpr int64_t kSize = 3003;
+
+struct Buffer {
+  Format format;
+  std::vector<uint8_t> bytes = std::vector<uint8_t>(array_bytes(format, kSize));
+
+  operator Array() { return {bytes.data(), format}; }
+
+  void print() const {
+    uint64_t hash = 0;
+    for (const uint8_t byte : bytes) hash = hash * 1000003 + byte;
+    std::printf("%llx\n", static_cast<unsigned long long>(hash));
+  }
+};
+
+template <class Kernel>
+void run(const Kernel& kernel, const typename Kernel::Job& job) {
+  baseline::run_chunks(kernel, job, 0, chunk_count<Kernel>(job.size));
+}
+
+}  // namespace
+
+int main() {
+  std::vector<float> values(kSize);
+  for (int i = 0; i < kSize; ++i) values[i] = (i * i % 1009 - 504) / float(1 << i % 24);
+  const Array source = {reinterpret_cast<uint8_t*>(values.data()), Format::kFloat32};
+
+  for (const Format dtype : {Format::kFloat32, Format::kBFloat16, Format::kFloat16}) {
+    Buffer weights{dtype}, residual{Format::kFloat32}, packet{Format::kOneBit};
+    run(Decode{}, {{source}, weights, kSize});
+    run(Encode{0.5f}, {weights, residual, packet, kSize});
+    run(DecodeAdd{0.9f, true, 1}, {{packet}, weights, 7, 0, kSize});
+    for (const Buffer& buffer : {weights, residual, packet}) buffer.print();
+
+    for (const Format state :
+         {Format::kFloat32, Format::kBFloat16, Format::kState8, Format::kState4}) {
+      Buffer first{state}, second{state};
+      PrepareStep prepare = {};
+      prepare.rule = RuleId::kAdam;
+      const double hyper[] = {0.1, 0.1, 1, 0, 0, 0.9, 0.99, 1e-8};
+      for (int i = 0; i < 8; ++i) prepare.hyper[i].value = hyper[i];
+      for (int step = 1; step <= 2; ++step) {
+        Coefficients coefficients;
+        run(prepare, {&coefficients, nullptr, step, 7});
+        run(Step{prepare.rule, true},
+            {{&coefficients, weights, {first, second, {}}, 0, kSize}, source});
+      }
+      for (const Buffer& buffer : {weights, first, second}) buffer.print();
+    }
+  }
+}
