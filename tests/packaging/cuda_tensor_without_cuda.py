@@ -25,6 +25,6 @@ def labelled_cuda(tensor):
 
 packet, output = labelled_cuda(torch.zeros(40, dtype=torch.uint8)), labelled_cuda(torch.zeros(9))
 with pytest.raises(
-    RuntimeError, match="on cuda:0, but this scrimp was built without CUDA.*rebuild"
+    RuntimeError, match=r"on cuda:0, but this scrimp was built without CUDA.*rebuild"
 ):
     _ops.decode([packet], [output], "onebit")
