@@ -7,13 +7,17 @@
 
 namespace scrimp::SCRIMP_TARGET {
 
+// By value: copies cannot alias the arrays, so their fields stay in registers across stores.
 template <class Kernel>
-void run_chunks(const Kernel& shared_kernel, const typename Kernel::Job& shared_job, int64_t first,
-                int64_t last) {
-  // Copies cannot alias the arrays, so their fields stay in registers across stores.
-  const Kernel kernel = shared_kernel;
-  const typename Kernel::Job job = shared_job;
+SCRIMP_DEVICE void run_each_chunk(const Kernel kernel, const typename Kernel::Job job,
+                                  int64_t first, int64_t last) {
   for (int64_t i = first; i < last; ++i) run_chunk(kernel, job, chunk_at<Kernel>(i, job.size));
+}
+
+template <class Kernel>
+void run_chunks(const Kernel& kernel, const typename Kernel::Job& job, int64_t first,
+                int64_t last) {
+  run_each_chunk(kernel, job, first, last);
 }
 
 }  // namespace scrimp::SCRIMP_TARGET

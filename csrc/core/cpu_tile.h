@@ -29,8 +29,15 @@ SCRIMP_DEVICE Bits element_numbers(int part) {
   return lane_numbers() + static_cast<uint32_t>(part * kLanes);
 }
 
+constexpr int kBlocksAhead = 2;
+
+// Harmless past the end of an array.
+SCRIMP_DEVICE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*for writing*/ 1);
+}
+
 // Stages read one array at a time, but memory is fastest when all arrays advance together, a cache
-// line at a time, while arithmetic runs. A prefetch past the end of an array is harmless.
+// line at a time, while arithmetic runs.
 class Lookahead {
  public:
   SCRIMP_DEVICE Lookahead(Array array, Block block)
@@ -40,11 +47,10 @@ class Lookahead {
 
   SCRIMP_DEVICE void fetch(int part) const {
     if (step_ == 0 || part % (kParts / kLines) != 0) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(later_ + part / (kParts / kLines) * step_));
+    prefetch(later_ + part / (kParts / kLines) * step_);
   }
 
  private:
-  static constexpr int kBlocksAhead = 2;
   static constexpr int kLines = sizeof(Tile) / 64;
   int step_;
   uintptr_t later_;

@@ -59,7 +59,7 @@ class BackwardStepper:
             self._refuse_ddp()
             self._has_looked_for_ddp = True
         batch = Batch(optimizer.rule, group)
-        batch.add(key, param, param.grad, optimizer.state[param])
+        batch.add([(key, param, param.grad, optimizer.state[param])])
         batch.run()
         param.grad = None
         self._stepped[key] = param

@@ -1,5 +1,6 @@
 """Gathers parameters into calls of the step kernel."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
 import torch
@@ -10,6 +11,9 @@ from scrimp._layout import Staging, ordered, require_supported
 from scrimp.optim import _shards, _state
 from scrimp.optim._rule import Group, Rule
 from scrimp.optim._state import State
+
+Entry = tuple[int, Tensor, Tensor, State]
+"""A parameter's number among all, the parameter, its gradient and its state."""
 
 _PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
@@ -31,27 +35,31 @@ class Batch:
         self._row_copies: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []
         self._sharded: list[Tensor] = []
 
-    def add(self, key: int, param: Tensor, gradient: Tensor, state: State) -> None:
-        # Models have thousands of parameters, so the usual kind is passed on without a new view.
-        if (
-            type(param) in _PLAIN_TYPES
-            and state.keys() >= self._names
-            and state.get("bits", 32) == self.call.state_bits
-            and "order" not in state
-            and gradient.layout is torch.strided
-            and param.dtype in _ops.FLOAT_TYPES
-            and param.is_contiguous()
-            and gradient.is_contiguous()
-        ):
-            self.call.weights.append(param)
-            self.call.starts.append(0)
-            self.gradients.append(gradient)
-            for name, column in self._columns:
-                column.append(state[name])
-        else:
-            self._add_unusual(key, param, gradient, state)
-        self.call.keys.append(key)
-        self.counters.append(state["step"])
+    def add(self, entries: Iterable[Entry]) -> None:
+        # Models have thousands of parameters, so this loop is lean, and the usual kind of
+        # parameter is passed on without a new view.
+        call, names, columns = self.call, self._names, self._columns
+        bits, strided, float_types = call.state_bits, torch.strided, _ops.FLOAT_TYPES
+        for key, param, gradient, state in entries:
+            if (
+                type(param) in _PLAIN_TYPES
+                and state.get("bits", 32) == bits
+                and names <= state.keys()
+                and "order" not in state
+                and gradient.layout is strided
+                and param.dtype in float_types
+                and param.is_contiguous()
+                and gradient.is_contiguous()
+            ):
+                call.weights.append(param)
+                call.starts.append(0)
+                self.gradients.append(gradient)
+                for name, column in columns:
+                    column.append(state[name])
+            else:
+                self._add_unusual(key, param, gradient, state)
+            call.keys.append(key)
+            self.counters.append(state["step"])
 
     def _add_unusual(self, key: int, param: Tensor, gradient: Tensor, state: State) -> None:
         require_supported(param, f"parameter {key}", allow_complex=True)
@@ -114,16 +122,14 @@ def gather(rule: Rule, groups: Iterable[Group], states: Mapping[Tensor, State]) 
     batches: list[Batch] = []
     first_key = 0
     for group in groups:
-        by_device: dict[torch.device, Batch] = {}
+        by_device: defaultdict[int, list[Entry]] = defaultdict(list)
         for key, param in enumerate(group["params"], first_key):
             gradient = param.grad
-            if gradient is None:
-                continue
-            batch = by_device.get(param.device)
-            if batch is None:
-                batch = by_device[param.device] = Batch(rule, group)
-            batch.add(key, param, gradient, states[param])
-        batches += by_device.values()
+            if gradient is not None:
+                by_device[param.get_device()].append((key, param, gradient, states[param]))
+        for entries in by_device.values():
+            batches.append(Batch(rule, group))
+            batches[-1].add(entries)
         first_key += len(group["params"])
     return batches
 
