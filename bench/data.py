@@ -45,13 +45,14 @@ def _read_text(path: Path) -> str:
     return text
 
 
+def standard_library() -> str:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+
 def load_text(path: Path | None = None) -> Text:
     """The file, or else the source of Python's standard library."""
-    if path is None:
-        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        text = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    else:
-        text = _read_text(path)
+    text = standard_library() if path is None else _read_text(path)
     words = re.findall(r"\w+|[^\w\s]", text)
     if len(words) < _HELD_OUT * _PASSAGE:
         raise ValueError(

@@ -17,6 +17,17 @@ def perceptron(widths: tuple[int, ...], activation: type[nn.Module]) -> nn.Seque
     return nn.Sequential(*list(itertools.chain(*layers))[:-1])
 
 
+def convolutional() -> nn.Sequential:
+    """For flat 28 x 28 images in ten classes."""
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 28, 28)),
+        *(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        nn.Flatten(),
+        perceptron((32 * 5 * 5, 128, 10), nn.ReLU),
+    )
+
+
 class _Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ python=${PYTHON:-python3}
 "$python" - <<'PYTHON'
 import importlib.util, shutil, sys
 
-modules = ["torch", "build", "scikit_build_core", "pybind11", "pytest", "hypothesis"]
+modules = ["torch", "pyproject_hooks", "scikit_build_core", "pybind11", "pytest", "hypothesis"]
 missing = [name for name in modules if not importlib.util.find_spec(name)]
 missing += [name for name in ("nvcc", "compute-sanitizer") if not shutil.which(name)]
 if "torch" not in missing and not __import__("torch").cuda.is_available():

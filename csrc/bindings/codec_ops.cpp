@@ -7,10 +7,13 @@
 namespace scrimp::bindings {
 namespace {
 
-void encode(Tensors inputs, Tensors residuals, Tensors packets, std::string codec, double scale) {
+void encode(Tensors inputs, Tensors residuals, Tensors packets, std::string codec, double scale,
+            double share, int64_t seed, Integers keys, Integers starts) {
   const Format format = codec_format(codec);
   if (!residuals.empty()) require_count("residuals", residuals.size(), inputs.size());
   require_count("packets", packets.size(), inputs.size());
+  require_count("keys", keys.size(), inputs.size());
+  require_count("starts", starts.size(), inputs.size());
   const Operands operands(inputs.at(0));
   std::vector<Encode::Job> jobs;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -19,9 +22,9 @@ void encode(Tensors inputs, Tensors residuals, Tensors packets, std::string code
     const Operand residual = operands.residual(residuals, i, size);
     const Operand packet = operands.packed(packets[i], {"packet", i}, format, size, Access::kWrite);
     require_separate({input, residual, packet});
-    jobs.push_back({input, residual, packet, size});
+    jobs.push_back({input, residual, packet, static_cast<uint64_t>(keys[i]), starts[i], size});
   }
-  const Encode kernel{static_cast<float>(scale)};
+  const Encode kernel{static_cast<float>(scale), static_cast<float>(share), seed};
   run_without_races(operands.device(), kernel, jobs, &Encode::Job::residual);
 }
 
@@ -61,7 +64,7 @@ void decode_add(Tensors packets, Tensors weights, std::string codec, double keep
 
 const Registration registration{
     {"encode(Tensor[] inputs, Tensor(a!)[] residuals, Tensor(b!)[] packets, str codec, "
-     "float scale) -> ()",
+     "float scale, float share, int seed, int[] keys, int[] starts) -> ()",
      TORCH_BOX(&encode)},
     {"decode(Tensor[] packets, Tensor(a!)[] outputs, str codec) -> ()", TORCH_BOX(&decode)},
     {"decode_add(Tensor[] packets, Tensor(a!)[] weights, str codec, float keep, bool stochastic, "

@@ -2,22 +2,31 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <map>
+
 namespace scrimp::bindings {
 namespace {
 
-struct NamedFormat {
-  const char* name;
-  Format format;
-};
-
-constexpr NamedFormat kCodecs[] = {{"float32", Format::kFloat32},
-                                   {"bfloat16", Format::kBFloat16},
-                                   {"float16", Format::kFloat16},
-                                   {"onebit", Format::kOneBit}};
+const std::map<std::string, Format>& codecs() {
+  static const auto formats = [] {
+    std::map<std::string, Format> all = {{"float32", Format::kFloat32},
+                                         {"bfloat16", Format::kBFloat16},
+                                         {"float16", Format::kFloat16},
+                                         {"onebit", Format::kOneBit}};
+    const auto add = [&](const char* name, Format family, int width) {
+      all[name + std::to_string(width)] = Format(static_cast<int>(family) + width);
+    };
+    for (const int bits : {1, 2, 4}) add("rotated", Format::kRotated, bits);
+    for (int bits = 2; bits <= 8; ++bits) add("qsgd", Format::kQsgd, bits);
+    for (int kept = 1; kept <= kBlock; ++kept) add("topk", Format::kTopK, kept);
+    return all;
+  }();
+  return formats;
+}
 
 std::string format_name(Format format) {
-  for (const NamedFormat& codec : kCodecs) {
-    if (codec.format == format) return codec.name;
+  for (const auto& [name, known] : codecs()) {
+    if (known == format) return name;
   }
   return format == Format::kState8 ? "8-bit state" : "4-bit state";
 }
@@ -57,12 +66,10 @@ std::ostream& operator<<(std::ostream& out, Name name) {
 }
 
 Format codec_format(const std::string& codec) {
-  std::string known;
-  for (const NamedFormat& candidate : kCodecs) {
-    if (codec == candidate.name) return candidate.format;
-    known += std::string(" ") + candidate.name;
-  }
-  refuse("unknown packet format '", codec, "'; choose from", known);
+  const auto found = codecs().find(codec);
+  if (found != codecs().end()) return found->second;
+  refuse("unknown packet format '", codec, "'; choose float32, bfloat16, float16, onebit, ",
+         "rotated1, rotated2, rotated4, qsgd2 to qsgd8, or topk1 to topk256");
 }
 
 Format state_format(int64_t bits) {

@@ -143,7 +143,7 @@ void step(std::string rule, std::vector<double> hyper, Tensors weights, Tensors 
 void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Tensors first,
                 Tensors second, Tensors third, int64_t state_bits, Integers keys, Integers starts,
                 Tensors gradients, std::string gradient_codec, Integers steps, Tensors residuals,
-                Tensors updates, std::string update_codec) {
+                Tensors updates, std::string update_codec, double scale, double share) {
   const Format gradient_format = codec_format(gradient_codec);
   const Format update_format = codec_format(update_codec);
   require_count("gradient packets", gradients.size(), weights.size());
@@ -152,8 +152,10 @@ void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Te
   require_count("update packets", updates.size(), weights.size());
   RuleCall call({rule, hyper, weights, {&first, &second, &third}, state_bits, keys, starts});
   if (hyper[kMaxGradNorm] > 0) {
-    refuse("max_grad_norm is ", hyper[kMaxGradNorm], ", but the owner's step cannot clip");
+    refuse("max_grad_norm is ", hyper[kMaxGradNorm],
+           ", but the owner's step clips by `scale` alone");
   }
+  call.prepare.loss_scale.value = 1 / scale;
 
   std::vector<OwnerStep::Job> jobs;
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -168,7 +170,7 @@ void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Te
         call.add_job(i, Access::kRead, nullptr, steps[i], received, residual, update);
     jobs.push_back({job, received.packets, residual, update});
   }
-  call.launch(OwnerStep{call.prepare.rule}, jobs, jobs.size());
+  call.launch(OwnerStep{call.prepare.rule, static_cast<float>(share)}, jobs, jobs.size());
 }
 
 std::string rule_arguments(const char* weights_type) {
@@ -184,7 +186,7 @@ const Registration registration{
      TORCH_BOX(&step)},
     {"owner_step" + rule_arguments("Tensor[]") +
          "str gradient_codec, int[] steps, Tensor(e!)[] residuals, Tensor(f!)[] updates, "
-         "str update_codec) -> ()",
+         "str update_codec, float scale, float share) -> ()",
      TORCH_BOX(&owner_step)},
 };
 

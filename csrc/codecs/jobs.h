@@ -5,14 +5,17 @@
 
 namespace scrimp {
 
-// packet = encode(input * scale + residual), and the residual keeps what the packet lost.
+// packet = encode(input * scale + residual * share), and the residual keeps all that is not sent.
 struct Encode {
   static constexpr int kChunkBlocks = 4;
   struct Job {
     Array input, residual, packet;
+    uint64_t key;
+    int64_t start;
     int64_t size;
   };
-  float scale;
+  float scale, share;
+  int64_t seed;
 };
 
 // output = the mean of the decoded packets.

@@ -8,6 +8,8 @@
 namespace scrimp::SCRIMP_TARGET {
 
 SCRIMP_DEVICE void run_chunk(const Encode& kernel, const Encode::Job& job, Chunk chunk) {
+  // Complemented, to stay apart from the keys that round weights and state.
+  const uint64_t key = derive_key(~job.key, kernel.seed);
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
     Tile x;
@@ -18,7 +20,7 @@ SCRIMP_DEVICE void run_chunk(const Encode& kernel, const Encode::Job& job, Chunk
       residual.fetch(i);
       x.part[i] *= kernel.scale;
     }
-    encode_tile(x, job.residual, job.packet, block);
+    encode_tile(x, job.residual, kernel.share, job.packet, Noise(key, job.start, block), block);
   }
 }
 

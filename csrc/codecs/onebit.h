@@ -21,9 +21,7 @@ SCRIMP_DEVICE float side_mean(const Tile& x, int count, Side side) {
   return mean > FLT_MAX ? FLT_MAX : mean < -FLT_MAX ? -FLT_MAX : mean;
 }
 
-// Replaces x, whose padding must be zero, with what the packet lost.
-// Returns false if the block holds an inf or NaN.
-SCRIMP_DEVICE bool encode(Tile& x, uint8_t* record, Block block) {
+SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, uint8_t* record, Block block) {
   const int negatives = kBlock - store_signs(x, record);
   const float low = side_mean(x, negatives, [](Vec v) { return v >= 0.f ? splat(0.f) : v; });
   const float high =
@@ -32,8 +30,7 @@ SCRIMP_DEVICE bool encode(Tile& x, uint8_t* record, Block block) {
     write(record + kSignBytes, low);
     write(record + kSignBytes + 4, high);
   }
-  SCRIMP_FOR_PARTS (i) x.part[i] -= x.part[i] >= 0.f ? splat(high) : splat(low);
-  return is_finite(low) && is_finite(high);
+  SCRIMP_FOR_PARTS (i) decoded.part[i] = x.part[i] >= 0.f ? splat(high) : splat(low);
 }
 
 SCRIMP_DEVICE void decode(Tile& x, const uint8_t* record) {

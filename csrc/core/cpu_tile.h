@@ -110,6 +110,56 @@ SCRIMP_DEVICE float tile_sum(const Tile& x, Term term) {
   return across_lanes(sums[0], [](Vec a, Vec b) { return a + b; })[0];
 }
 
+template <class OfPart>
+SCRIMP_DEVICE uint32_t tile_max(OfPart of_part) {
+  const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
+  Bits even = {}, odd = {};
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; i += 2) {
+    even = larger(even, of_part(i));
+    odd = larger(odd, of_part(i + 1));
+  }
+  return across_lanes(larger(even, odd), larger)[0];
+}
+
+// Four vectors at a time: independent work to interleave, and two stages for each trip to the
+// cache.
+SCRIMP_DEVICE void butterfly4(Vec& a, Vec& b, Vec& c, Vec& d) {
+  const Vec ab = a + b, ab_apart = a - b, cd = c + d, cd_apart = c - d;
+  a = ab + cd, b = ab_apart + cd_apart, c = ab - cd, d = ab_apart - cd_apart;
+}
+
+template <int kDistance = 1>
+SCRIMP_DEVICE void hadamard_within_vectors(Vec (&v)[4]) {
+  if constexpr (kDistance < kLanes) {
+    const Vec sign = (lane_numbers() & kDistance) != 0 ? splat(-1.f) : splat(1.f);
+    for (Vec& x : v) x = add_signed(swap_lanes<kDistance>(x), x, sign);
+    hadamard_within_vectors<2 * kDistance>(v);
+  }
+}
+
+SCRIMP_DEVICE void hadamard(Tile& x) {
+  Vec* const p = x.part;
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; i += 4) {
+    Vec v[4] = {p[i], p[i + 1], p[i + 2], p[i + 3]};
+    hadamard_within_vectors(v);
+    butterfly4(v[0], v[1], v[2], v[3]);
+    for (int k = 0; k < 4; ++k) p[i + k] = v[k];
+  }
+  int span = 4;
+  for (; 4 * span <= kParts; span *= 4) {
+    for (int i = 0; i < kParts; i += 4 * span) {
+      for (int j = i; j < i + span; ++j)
+        butterfly4(p[j], p[j + span], p[j + 2 * span], p[j + 3 * span]);
+    }
+  }
+  for (int j = 0; j + span < kParts; ++j) {
+    const Vec a = p[j], b = p[j + span];
+    p[j] = a + b, p[j + span] = a - b;
+  }
+}
+
 SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
   constexpr int kPartsPerWord = 64 / kLanes;
   int count = 0;

@@ -68,6 +68,15 @@ SCRIMP_DEVICE Vec root(Vec x) {
 #endif
 }
 
+// a + b * sign. The product is exact, so here a fused multiply-add changes no bit.
+SCRIMP_DEVICE Vec add_signed(Vec a, Vec b, Vec sign) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(b, sign, a);
+#else
+  return a + b * sign;
+#endif
+}
+
 // Bit i is set where lane i is >= 0.
 SCRIMP_DEVICE uint32_t non_negative_lanes(Vec x) {
 #if defined(__AVX512F__)

@@ -14,7 +14,7 @@ namespace scrimp::cuda {
 constexpr int kWarpsPerThreadBlock = 4;
 constexpr int kThreads = kWarpsPerThreadBlock * kWarp;
 // Asking for no more than this on a multiprocessor stops ptxas from spilling to fit more.
-constexpr int kLeastThreadBlocks = 4;
+constexpr int kLeastThreadBlocks = 3;
 // The limit on kernel arguments that holds for every driver.
 constexpr int kArgumentBytes = 4096;
 

@@ -161,6 +161,42 @@ SCRIMP_DEVICE float tile_sum(const Tile& x, Term term) {
   return warp_sum(sum);
 }
 
+template <class OfPart>
+SCRIMP_DEVICE uint32_t tile_max(OfPart of_part) {
+  uint32_t largest = 0;
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) largest = max(largest, of_part(i));
+  SCRIMP_UNROLL
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  }
+  return largest;
+}
+
+template <int kDistance>
+SCRIMP_DEVICE void butterflies_within_lane(Tile& x) {
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    if (i & kDistance) continue;
+    const float a = x.part[i], b = x.part[i | kDistance];
+    x.part[i] = a + b, x.part[i | kDistance] = a - b;
+  }
+}
+
+// The bits of an element's number from the lowest up, as on the CPU: two within a lane, five
+// across lanes, and the half.
+SCRIMP_DEVICE void hadamard(Tile& x) {
+  butterflies_within_lane<1>(x);
+  butterflies_within_lane<2>(x);
+  SCRIMP_UNROLL
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const float sign = lane() & distance ? -1.f : 1.f;
+    SCRIMP_UNROLL
+    for (float& own : x.part) own = fmaf(own, sign, __shfl_xor_sync(kAllLanes, own, distance));
+  }
+  butterflies_within_lane<4>(x);
+}
+
 // Each lane writes one byte: eight elements, which a pair of neighbouring lanes voted on.
 SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
   int count = 0;

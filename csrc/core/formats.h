@@ -18,7 +18,23 @@ constexpr int kBlock = 256;
 constexpr int kGroup = 64;
 constexpr int kGroups = kBlock / kGroup;
 
-enum class Format : uint8_t { kFloat32, kBFloat16, kFloat16, kOneBit, kState8, kState4 };
+// The last three are families: a member adds its width, which is its bits or the elements it keeps.
+enum class Format : uint16_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kOneBit,
+  kState8,
+  kState4,
+  kRotated = 0x1000,
+  kQsgd = 0x2000,
+  kTopK = 0x3000,
+};
+
+SCRIMP_ANYWHERE constexpr int width(Format format) { return static_cast<int>(format) & 0xfff; }
+SCRIMP_ANYWHERE constexpr Format family(Format format) {
+  return format < Format::kRotated ? format : Format(static_cast<int>(format) - width(format));
+}
 
 // A run of elements in one format. `data` is null where an optional operand is absent.
 struct Array {
@@ -44,13 +60,16 @@ SCRIMP_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b
 SCRIMP_ANYWHERE constexpr bool is_float(Format format) { return format <= Format::kFloat16; }
 
 SCRIMP_ANYWHERE constexpr int block_bytes(Format format) {
-  switch (format) {
+  switch (family(format)) {
     case Format::kFloat32: return kBlock * 4;
     case Format::kBFloat16:
     case Format::kFloat16: return kBlock * 2;
     case Format::kOneBit: return kBlock / 8 + 2 * 4;
     case Format::kState8: return kBlock + kGroups * 4;
     case Format::kState4: return kBlock / 2 + kGroups * 4;
+    case Format::kRotated:
+    case Format::kQsgd: return kBlock / 8 * width(format) + 4;
+    case Format::kTopK: return 4 * width(format) + (width(format) + 3) / 4 * 4;
   }
   return 0;
 }

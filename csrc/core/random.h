@@ -30,9 +30,19 @@ class Noise {
     return other;
   }
 
+  // Well-mixed bits for the block as a whole.
+  SCRIMP_DEVICE uint32_t word() const { return static_cast<uint32_t>(derive_key(key_, first_)); }
+
   // Use the high bits.
   SCRIMP_DEVICE Bits bits(int part) const {
     return element_numbers(part) * kGolden + (first_ * kGolden + static_cast<uint32_t>(key_));
+  }
+
+  // Slower, but independent between elements too. With bits(), two keys' draws lie the same
+  // distance apart in every element, so two ranks' errors would not cancel over a tensor.
+  SCRIMP_DEVICE Bits mixed_bits(int part) const {
+    const Bits x = bits(part);
+    return (x ^ x >> 15 ^ static_cast<uint32_t>(key_ >> 32)) * 0x846ca68bu;
   }
 
   // Uniform in [0, 1).

@@ -8,6 +8,8 @@
 //   load_floats         fp32, bf16 or fp16 to a tile; elements past the block's count are zero
 //   store_floats        the reverse, rounding to nearest; writes only the block's count
 //   tile_sum(x, term)   the sum of term(element), in an order fixed for each back end
+//   tile_max(of_part)   the largest of the integers of_part(i)
+//   hadamard            the Walsh-Hadamard transform, unscaled, in natural order
 //   store_signs         one bit for each element >= 0, little-endian; returns how many are set
 //   load_signs          one of two values for each bit
 //   load_bytes, store_bytes   128 bytes, as the integers of half a tile

@@ -80,6 +80,7 @@ struct OwnerStep {
     Array residual, update;
   };
   RuleId rule;
+  float share;  // Of the residual, as in Encode.
 };
 
 // Copies state from one format to another.

@@ -114,10 +114,10 @@ SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job,
     Tile x;
     if (job.coefficients->coupled_decay != 0.f) load_floats(weights, job.weights, block);
     decode_mean(x, job.gradients, block);
-    apply_rule(x, weights, kernel.rule, job, Noise(job.coefficients->key, job.start, block), block,
-               {job.gradients.first, job.residual});
+    const Noise noise(job.coefficients->key, job.start, block);
+    apply_rule(x, weights, kernel.rule, job, noise, block, {job.gradients.first, job.residual});
     zero_padding(x, block);
-    encode_tile(x, job.residual, job.update, block);
+    encode_tile(x, job.residual, kernel.share, job.update, noise.stream(4), block);
   }
 }
 

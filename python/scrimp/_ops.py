@@ -52,17 +52,29 @@ def block_count(size: int) -> int:
     return (size + BLOCK - 1) // BLOCK
 
 
-def encode(
-    inputs: list[Tensor],
-    residuals: list[Tensor],
-    packets: list[Tensor],
-    codec: str,
-    scale: float = 1.0,
-) -> None:
-    """packet = encode(input * scale + residual); the residual becomes what the packet lost."""
-    if inputs:
-        library.encode(inputs, residuals, packets, codec, scale)
-        _mark_changed(residuals)
+@dataclass
+class EncodeCall:
+    """packet = encode(input * scale + residual * share); the residual keeps what is not sent."""
+
+    inputs: list[Tensor]
+    residuals: list[Tensor]
+    packets: list[Tensor]
+    scale: float = 1.0
+    share: float = 1.0
+    seed: int = 0
+    keys: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.keys = self.keys or list(range(len(self.inputs)))
+        self.starts = self.starts or [0] * len(self.inputs)
+
+
+def encode(call: EncodeCall, codec: str) -> None:
+    if call.inputs:
+        tensors = call.inputs, call.residuals, call.packets
+        library.encode(*tensors, codec, call.scale, call.share, call.seed, call.keys, call.starts)
+        _mark_changed(call.residuals)
 
 
 def decode(packets: list[Tensor], outputs: list[Tensor], codec: str) -> None:
@@ -144,15 +156,27 @@ def owner_step(
     residuals: list[Tensor],
     updates: list[Tensor],
     update_codec: str,
+    *,
+    scale: float = 1.0,
+    share: float = 1.0,
 ) -> None:
     """Averages each matrix of packets, advances the state and encodes the update, in one pass.
 
-    The weights are only read, and decoupled weight decay is left to `decode_add`.
+    `scale` multiplies the mean. The weights are only read,
+    and decoupled weight decay is left to `decode_add`.
     """
     if call.weights:
         arguments = call.arguments([float(value) for value in call.hyper])
         library.owner_step(
-            *arguments, gradients, gradient_codec, steps, residuals, updates, update_codec
+            *arguments,
+            gradients,
+            gradient_codec,
+            steps,
+            residuals,
+            updates,
+            update_codec,
+            scale,
+            share,
         )
 
 

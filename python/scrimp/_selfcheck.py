@@ -37,7 +37,7 @@ def _encode(device: torch.device) -> None:
     for dtype in _ops.FLOAT_TYPES:
         x, expected = _random(dtype), _random()
         residual, packet = expected.to(device, copy=True), _packets(1)[0].to(device)
-        _ops.encode([x.to(device)], [residual], [packet], "onebit")
+        _ops.encode(_ops.EncodeCall([x.to(device)], [residual], [packet]), "onebit")
         _assert_packets_close(packet, reference.encode(x, expected, "onebit"))
         _assert_close(residual, expected)
 
@@ -48,6 +48,15 @@ def _decode(count: int, device: torch.device) -> None:
         _ops.decode([packets.to(device)], [output], "onebit")
         expected = reference.decode_mean(packets, _SIZE, "onebit").to(dtype)
         _assert_close(output, expected, rtol=0, atol=0)
+
+
+def _other_codec(codec: str, most_error: float, device: torch.device) -> None:
+    x, residual = _random(), torch.zeros(_SIZE, device=device)
+    packet, output = reference.encode(-x, None, codec).to(device), _random().to(device)
+    _ops.encode(_ops.EncodeCall([x.to(device)], [residual], [packet]), codec)
+    _ops.decode([packet], [output], codec)
+    _assert_close([output, residual], [(d := reference.decode(packet.cpu(), _SIZE, codec)), x - d])
+    _assert_close(residual.norm().item(), 0.0, rtol=0, atol=most_error * x.norm().item())
 
 
 def _decode_add(device: torch.device) -> None:
@@ -109,6 +118,9 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "1-bit encode": _encode,
     "decode": partial(_decode, 1),
     "decode and average": partial(_decode, 3),
+    "Rotated": partial(_other_codec, "rotated1", 0.8),
+    "QSGD": partial(_other_codec, "qsgd4", 0.2),
+    "TopK": partial(_other_codec, "topk64", 0.6),
     "decode and add": _decode_add,
     **{f"{rule} step": partial(_step, rule) for rule in _HYPERS},
     "owner's step": _owner_step,

@@ -5,11 +5,16 @@ import torch
 from torch.testing import assert_close
 
 from scrimp import reference
-from scrimp.codecs import Exact, OneBit
+from scrimp.codecs import QSGD, Exact, OneBit, Rotated, TopK
+from tests.support.own_codec import Halves
 from tests.support.tensors import DTYPES, assert_equal
 
 pytestmark = pytest.mark.kernels
-codecs = pytest.mark.parametrize("codec", [OneBit(), Exact()], ids=repr)
+codecs = pytest.mark.parametrize(
+    "codec",
+    [OneBit(), Exact(), Rotated(1), Rotated(2), Rotated(4), QSGD(4), TopK(0.05), Halves()],
+    ids=repr,
+)
 
 
 @codecs
@@ -19,7 +24,10 @@ def test_nothing_is_lost_between_the_packet_and_the_residual(device, codec, dtyp
     x, residual = torch.randn(shape, device=device).to(dtype), torch.randn(shape, device=device)
     original, total = x.clone(), x.float() + residual
     packet = codec.encode(x, residual)
-    exact = reference.decode(packet.data, x.numel(), packet.format).view(shape)
+    if isinstance(codec, Halves):
+        exact = packet.data.view(torch.float16).float().view(shape)
+    else:
+        exact = reference.decode(packet.data, x.numel(), packet.format).view(shape)
     assert_close(exact + residual, total)
     assert_equal(codec.decode(packet), exact.to(dtype))
     assert_equal(x, original)
@@ -38,8 +46,10 @@ def test_strides_change_nothing(device, codec):
     x = torch.randn(40, 60, device=device)[::2].t()
     residual, expected = torch.ones_like(x), torch.ones(x.shape, device=device)
     assert not residual.is_contiguous()
-    packet = codec.encode(x, residual)
-    assert_equal([packet.data, residual], [codec.encode(x.contiguous(), expected).data, expected])
+    packet = codec.encode(x, residual, key=1)
+    assert_equal(
+        [packet.data, residual], [codec.encode(x.contiguous(), expected, key=1).data, expected]
+    )
     expected = x + codec.decode(packet)
     codec.decode_add(packet, x)
     assert_equal(x, expected)
@@ -50,7 +60,11 @@ def test_lists_and_means(device, codec):
     tensors = [torch.randn(300, device=device).to(dtype) for dtype in (*DTYPES, torch.float32)]
     packets = codec.encode_many(tensors)
     decoded = codec.decode_many(packets)
-    assert_equal(decoded, [codec.decode(codec.encode(x)) for x in tensors])
+    assert_equal(decoded, [codec.decode(packet) for packet in packets])
+    assert all(
+        d.dtype == x.dtype and (d - x).norm() < x.norm()
+        for d, x in zip(decoded, tensors, strict=True)
+    )
     assert_close(codec.decode_mean(packets[::3]), (decoded[0] + decoded[3]) / 2)
     assert codec.encode_many([]) == codec.decode_many([]) == []
 

@@ -1,5 +1,6 @@
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import scrimp
 from scrimp.distributed import ShardedOptimizer
@@ -21,7 +22,8 @@ def gradients(step, rank):
 
 def sharded(params, name="Adagrad", **options):
     defaults = {"bucket_size": BUCKET, "lr": 0.1} | ({"momentum": 0.9} if name == "Adagrad" else {})
-    return ShardedOptimizer(params, getattr(scrimp.optim, name), **defaults | options)
+    kind = getattr(scrimp.optim, name) if isinstance(name, str) else name
+    return ShardedOptimizer(params, kind, **defaults | options)
 
 
 def set_gradients(params, step):
@@ -34,3 +36,29 @@ def train(optimizer, params, steps):
         set_gradients(params, step)
         optimizer.step()
     return [param.detach().clone() for param in params]
+
+
+class Net(nn.Module):
+    """Channels-last, tied, frozen and optional parts."""
+
+    def __init__(self, device="cpu"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last)
+        self.first, self.tied, self.optional = (nn.Linear(32, 32) for _ in range(3))
+        self.tied.weight = self.first.weight
+        self.last = nn.Linear(32, 1)
+        self.last.bias.requires_grad_(False)
+        self.register_buffer("mark", torch.zeros(()))
+        self.to(device)
+
+    def forward(self, step, uses_optional=True):
+        generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
+        images = torch.randn(16, 3, 4, 4, generator=generator).to(self.last.weight)
+        x = self.tied(self.first(self.conv(images).flatten(1)).tanh())
+        x = self.optional(x) if uses_optional else x
+        return (self.last(x)[:, 0] - images[:, 0, 0, 0]).square().mean()
+
+
+def weights_of(model):
+    return [param.detach().clone() for param in model.parameters()]

@@ -1,5 +1,6 @@
 import copy
 import io
+import json
 
 import pytest
 import torch
@@ -15,10 +16,10 @@ from tests.support.tensors import assert_equal, assert_same_tree
 
 def resumed_run(device, dtype, options):
     params, file = new_params(dtype=dtype), io.BytesIO()
-    first = sharded(params, **options)
     # A parameter that joins late gets buckets of its own, which the checkpoint has to describe.
-    params[3].grad = torch.ones_like(params[3])
-    first.step()
+    params[3].requires_grad_(False)
+    first = sharded(params, **options)
+    params[3].requires_grad_()
     twins = [p.requires_grad_() for p in train(first, params, range(3))]
     second = sharded(twins, **options | {"lr": 5.0, "bucket_size": 99_999})
     sent = first.stats()["bytes_sent"], second.stats()["bytes_sent"]
@@ -34,6 +35,8 @@ def resumed_run(device, dtype, options):
         (torch.float32, {}),
         (torch.bfloat16, {"name": "AdamW", "state_bits": 4}),
         (torch.float32, {"name": "SGD", "codec": Exact()}),
+        (torch.float32, {"name": torch.optim.NAdam, "residual_dtype": torch.bfloat16}),
+        (torch.float32, {"warmup_steps": 4, "max_grad_norm": 1.0, "overlap": True}),
     ],
 )
 def test_a_resumed_run_continues_bit_for_bit(dtype, options):
@@ -53,23 +56,28 @@ def with_wrong_checkpoints(device):
     dist.all_gather_object(parts, saved())
     own, other = parts[dist.get_rank()], parts[1 - dist.get_rank()]
     cut = copy.deepcopy(own)
-    cut["state"][3]["residual"] = torch.zeros(9)
+    cut["state"][3][f"rank {dist.get_rank()} of 2"]["residual"] = torch.zeros(9)
+
+    newer = copy.deepcopy(own)
+    record = json.loads(own["param_groups"][0]["exchange"]) | {"format_version": 2}
+    newer["param_groups"][0]["exchange"] = json.dumps(record)
 
     params = new_params()
     optimizer = sharded(params, codec=OneBit())
     train(optimizer, params, range(2))
     before = copy.deepcopy(optimizer.state_dict())
     for message, wrong in {
-        "has rank [01], but this optimizer has [01]": other,
-        "has world_size 3, but this optimizer has 2": own
-        | {"exchange": own["exchange"] | {"world_size": 3}},
-        r"has codec Exact\(\)": saved(codec=Exact()),
-        r"shapes \(45, 37\), but this optimizer has \(37, 45\)": saved(
-            [torch.ones(45, 37), *new_params()[1:]]
+        "part of rank [01] of 2, but this is rank [01] of 2": other,
+        "format version 2.*upgrade": newer,
+        r"has codecs Exact\(\)": saved(codec=Exact()),
+        r"shape \[45, 37\], but ours has \[37, 45\]": saved(
+            [torch.ones(45, 37, requires_grad=True), *new_params()[1:]]
         ),
         "another rule": saved(name="SGD"),
-        r"parameter 3 holds .*\(9,\)": cut,
-        "plain optimizer's": scrimp.optim.Adagrad(new_params()).state_dict(),
+        r"parameter 3 does not fit.*\(9,\)": cut,
+        "small state.*export_state_dict": scrimp.optim.Adagrad(
+            new_params(), state_bits=8
+        ).state_dict(),
     }.items():
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(wrong)

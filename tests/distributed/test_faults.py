@@ -84,10 +84,12 @@ def with_mismatches(device):
     refused("rank 0 has 5 parameters, and rank 1 has 4 parameters", lambda p: p[:4])
     refused(
         r"\(700,\).*rank 1 has a parameter 3 of shape \(701,\)",
-        lambda p: [*p[:3], torch.ones(701), p[4]],
+        lambda p: [*p[:3], torch.ones(701, requires_grad=True), p[4]],
     )
     refused(r"float32.*rank 1 has .*bfloat16", lambda p: new_params(dtype=torch.bfloat16))
-    refused(r"usual layout.*order \(1, 0\)", lambda p: [torch.ones(45, 37).t(), *p[1:]])
+    refused(
+        r"usual layout.*order \(1, 0\)", lambda p: [torch.ones(45, 37).t().requires_grad_(), *p[1:]]
+    )
     refused("has dtype torch.float64", lambda p: new_params(dtype=torch.float64))
     refused("empty parameter list", lambda p: [])
     refused(r"parameter 1 is on meta", lambda p: [p[0], torch.ones(1, device="meta")])

@@ -1,6 +1,6 @@
 from hypothesis import given, strategies
 
-from scrimp.distributed._stripes import cut, owned_sizes, pack
+from scrimp.distributed._stripes import cut, pack
 
 integers = strategies.integers
 
@@ -25,4 +25,4 @@ def test_every_element_has_one_owner_and_the_loads_are_level(sizes, ranks, bucke
         assert max(ends) <= length
     assert covered == sizes
     assert max(blocks) - min(blocks) <= 1
-    assert sum(sum(owned_sizes(buckets, rank).values()) for rank in range(ranks)) == sum(sizes)
+    assert sum(owned.values()) == sum(sizes)

@@ -42,7 +42,9 @@ def test_encode_takes_a_list_of_any_lengths(each_device, dtype, offset):
     before = [torch.randn(size) for size in SIZES]
     residuals = [arena.put(r, offset) for r in before]
     packets = [arena.put(empty_packet(size), 4 * offset) for size in SIZES]
-    _ops.encode([arena.put(x, offset) for x in inputs], residuals, packets, "onebit", 0.25)
+    _ops.encode(
+        _ops.EncodeCall([arena.put(x, offset) for x in inputs], residuals, packets, 0.25), "onebit"
+    )
     for x, carried, packet, residual in zip(inputs, before, packets, residuals, strict=True):
         assert_encodes(x.float() * 0.25 + carried, packet, residual)
     arena.assert_intact()
@@ -55,7 +57,7 @@ def test_encode_survives_awkward_values(each_device, x, offset, residual_offset)
         arena.put(torch.zeros(len(x)), residual_offset),
         arena.put(empty_packet(len(x))),
     )
-    _ops.encode([arena.put(x, offset)], [residual], [packet], "onebit")
+    _ops.encode(_ops.EncodeCall([arena.put(x, offset)], [residual], [packet]), "onebit")
     assert_encodes(x.float(), packet, residual)
     arena.assert_intact()
 
@@ -64,7 +66,7 @@ def test_encode_survives_awkward_values(each_device, x, offset, residual_offset)
 def test_a_packet_decodes_to_the_same_bits_everywhere(each_device, x, dtype, offset):
     def encoded(device):
         packet = empty_packet(len(x)).to(device)
-        _ops.encode([x.to(device)], [], [packet], "onebit")
+        _ops.encode(_ops.EncodeCall([x.to(device)], [], [packet]), "onebit")
         return packet
 
     def decoded(packet, device):
@@ -92,7 +94,9 @@ def test_instruction_sets_encode_the_same_bytes(name, x):
         assert_equal(OneBit().encode(x).data, expected)
 
 
-@pytest.mark.parametrize("codec", ["onebit", "float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "codec", ["onebit", "float32", "bfloat16", "float16", "rotated1", "rotated4", "qsgd3", "topk5"]
+)
 @pytest.mark.parametrize("count", [1, 2, 3, 7])
 def test_decode_averages_rows(each_device, codec, count):
     arena, sizes = Arena(each_device), SIZES[1:-1]
@@ -138,18 +142,18 @@ def test_every_16_bit_value_converts_as_torch_does(each_device, dtype):
     assert_close(rounded.cpu(), values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("codec", ["onebit", "float32"])
+@pytest.mark.parametrize("codec", ["onebit", "float32", "rotated1", "qsgd4", "topk3"])
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_a_bad_block_shows_in_the_packet_and_spares_its_residual(each_device, codec, bad):
     x, before = torch.randn(700), torch.randn(700)
     x[300] = bad
-    expected = before.clone()
-    packet = reference.encode(x, expected, codec).to(each_device).zero_()
-    expected[256:512] = before[256:512]
-    residual = before.to(each_device)
-    _ops.encode([x.to(each_device)], [residual], [packet], codec)
-    assert_close(residual.cpu(), expected)
+    packet = reference.encode(before, None, codec).to(each_device).zero_()
+    residual = before.to(each_device, copy=True)
+    _ops.encode(_ops.EncodeCall([x.to(each_device)], [residual], [packet]), codec)
     decoded = reference.decode(packet.cpu(), 700, codec)
+    expected = x + before - decoded
+    expected[256:512] = before[256:512]
+    assert_close(residual.cpu(), expected)
     assert not decoded[300].isfinite()
     assert decoded[:256].isfinite().all() and decoded[512:].isfinite().all()
 
@@ -157,7 +161,7 @@ def test_a_bad_block_shows_in_the_packet_and_spares_its_residual(each_device, co
 def test_more_tensors_than_one_launch_holds(each_device):
     inputs = [torch.randn(size % 300) for size in range(0, 2000, 7)]
     packets = [empty_packet(len(x)).to(each_device) for x in inputs]
-    _ops.encode([x.to(each_device) for x in inputs], [], packets, "onebit")
+    _ops.encode(_ops.EncodeCall([x.to(each_device) for x in inputs], [], packets), "onebit")
     for x, packet in zip(inputs, packets, strict=True):
         assert_encodes(x, packet, None)
 

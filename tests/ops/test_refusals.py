@@ -34,7 +34,7 @@ def test_encode_refuses_before_it_writes_the_first_tensor(device, spoil, message
     good = [torch.randn(300, device=device), torch.ones(300, device=device), packet(device)]
     bad = spoil(*(tensor.clone() for tensor in good))
     with pytest.raises(ValueError, match=message):
-        _ops.encode(*map(list, zip(good, bad, strict=True)), "onebit")
+        _ops.encode(_ops.EncodeCall(*map(list, zip(good, bad, strict=True))), "onebit")
     assert_equal(good[1:], [torch.ones(300), packet("cpu")])
 
 

@@ -1,18 +1,25 @@
 """Run by test_drop_in.py in a process of its own: importing optim_db changes torch's settings."""
 
 import copy
+import importlib.util
 import re
 import sys
+import types
+import unittest
 import warnings
 
 import torch
 from torch.testing import assert_close
-from torch.testing._internal.common_optimizers import optim_db
 
 import scrimp
 from tests.optim.helpers import new_params, train
 from tests.support import backends
 from tests.support.tensors import SIZES
+
+if not importlib.util.find_spec("expecttest"):
+    # torch's helpers want only a base class from it, and an offline machine may not have it.
+    sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
+optim_db = importlib.import_module("torch.testing._internal.common_optimizers").optim_db
 
 
 def check_configuration(info, options, device, dtype):

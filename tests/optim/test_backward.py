@@ -103,3 +103,15 @@ def under_ddp(device):
 
 def test_ddp_is_refused_before_a_weight_moves():
     assert_equal(on_ranks(under_ddp, 2), [new_model().state_dict()] * 2)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_new_optimizer_takes_over_from_one_that_is_still_alive(early):
+    model = new_model()
+    old = ours("SGD", model.parameters(), step_in_backward=True)
+    new = ours("SGD", model.parameters(), lr=0.0, step_in_backward=early)
+    for _ in range(2):
+        backward(model)
+        new.step()
+    assert not old.state and len(new.state) == 5
+    assert_equal(model.state_dict(), new_model().state_dict())

@@ -3,6 +3,11 @@ import io
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.testing import assert_close
 
 import scrimp
@@ -147,3 +152,32 @@ def test_format_version_1_still_loads(device, name, bits):
     optimizer = getattr(scrimp.optim, name)(params, state_bits=bits)
     optimizer.load_state_dict(case["state_dict"])
     assert_equal(make_v1.continued(optimizer), case["continued"])
+
+
+def test_clipping_added_on_resuming_stays_on():
+    optimizer = ours("Adam", new_params(), max_grad_norm=1.0)
+    optimizer.load_state_dict(stepped(ours("Adam", new_params())))
+    assert optimizer.param_groups[0]["max_grad_norm"] == 1.0
+
+
+@pytest.mark.parametrize("step", [2, torch.tensor(2.0, dtype=torch.float64)])
+def test_a_step_count_that_other_code_has_set(device, step):
+    first, second = ours("Adam", new_params(device)), ours("Adam", new_params(device))
+    train(first, range(2))
+    train(second, range(2))
+    for state in second.state.values():
+        state["step"] = step
+    assert_equal(train(second, [2]), train(first, [2]))
+
+
+@widths
+def test_distributed_checkpoint_can_flatten_the_state(bits):
+    model = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    first, second = (ours("Adam", model.parameters(), state_bits=bits) for _ in range(2))
+    train(first, [0])
+    model.zero_grad()
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    set_optimizer_state_dict(
+        model, second, get_optimizer_state_dict(model, first, options=options), options=options
+    )
+    assert_same_tree(second.state_dict()["state"], first.state_dict()["state"])

@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -15,9 +16,14 @@ from scrimp.bench import _kernel_cases, _optimizer_cases
 from scrimp.bench.report import Row, add_common_arguments, positive, publish
 from scrimp.bench.timing import interleaved_medians
 from scrimp.bench.workload import DEFAULT_SIZE, Contender
+from scrimp.codecs import QSGD, Rotated, TopK
 
 CASES: dict[str, Callable[[int, torch.device], list[Contender]]] = {
     "encode": _kernel_cases.encode,
+    "encode-rotated1": partial(_kernel_cases.encode_with, Rotated(1)),
+    "encode-rotated4": partial(_kernel_cases.encode_with, Rotated(4)),
+    "encode-qsgd4": partial(_kernel_cases.encode_with, QSGD(4)),
+    "encode-topk": partial(_kernel_cases.encode_with, TopK(0.01)),
     "decode": _kernel_cases.decode,
     "decode-mean": _kernel_cases.decode_mean,
     "decode-add": _kernel_cases.decode_add,

@@ -1,5 +1,6 @@
 """Each kernel that is not an optimizer's step, beside the same job in plain torch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.testing import assert_close
 
 from scrimp import _ops, reference
 from scrimp.bench.workload import CHECKED, Contender, gpt2_tensors
-from scrimp.codecs import OneBit
+from scrimp.codecs import OneBit, TopK
+from scrimp.codecs._builtin import KernelCodec
 from scrimp.optim._state import flat_length
 
 _RANKS = 4
@@ -45,7 +47,7 @@ def encode(size: int, device: torch.device) -> list[Contender]:
     packets, expected = _packets(inputs), [r.clone() for r in residuals[:CHECKED]]
     ours = Contender(
         "scrimp",
-        lambda: _ops.encode(inputs, residuals, packets, "onebit"),
+        lambda: _ops.encode(_ops.EncodeCall(inputs, residuals, packets), "onebit"),
         size * (12 + _PACKET_BYTES),
     )
     ours.run()
@@ -54,6 +56,24 @@ def encode(size: int, device: torch.device) -> list[Contender]:
         assert_close(*(reference.decode(p, len(x), "onebit") for p in (packet, wanted)))
         assert_close(residual, carried)
     return [ours, *_peers(lambda x, r: reference.encode(x, r, "onebit"), inputs, residuals)]
+
+
+def encode_with(codec: KernelCodec, size: int, device: torch.device) -> list[Contender]:
+    inputs, residuals = _flat_tensors(size, device), _flat_tensors(size, device)
+    packets, name = [p.data for p in codec.encode_many(inputs)], codec.packet_format(torch.float32)
+    call = _ops.EncodeCall(inputs, residuals, packets, share=codec.residual_share)
+    totals = [x + r for x, r in zip(inputs[:CHECKED], residuals, strict=False)]
+    ours = Contender("scrimp", lambda: _ops.encode(call, name), 12 * size + sum(map(len, packets)))
+    ours.run()
+    for total, residual, packet in zip(totals, residuals, packets, strict=False):
+        assert_close(reference.decode(packet, len(total), name) + residual, total)
+    if not isinstance(codec, TopK):
+        return [ours]
+
+    def torch_topk() -> object:
+        return [x.abs().topk(math.ceil(codec.ratio * len(x)), sorted=False) for x in inputs]
+
+    return [ours, Contender("torch.topk alone", torch_topk)]
 
 
 def _decode(size: int, device: torch.device, packets: list[Tensor]) -> list[Contender]:

@@ -29,31 +29,59 @@ class Packet:
 
 
 class Codec(ABC):
-    """The base of the codecs. They hold no state, and work on blocks of 256 elements."""
+    """The base of the codecs, which hold no state.
+
+    To write your own, define `packet_bytes`, `compress` and `decompress`. Everything else, and
+    both ways of training in `scrimp.distributed`, then work with it.
+    """
 
     lossless: ClassVar[bool] = False
-
-    @abstractmethod
-    def packet_format(self, dtype: torch.dtype) -> str:
-        """The kernels' name for the packets made from tensors of `dtype`."""
+    """Whether decoding gives the input back, so that no residual is needed."""
+    is_random: ClassVar[bool] = True
+    """Whether the packet depends on the key."""
+    residual_share: ClassVar[float] = 1.0
+    """How much of the residual `scrimp.distributed` sends in each step. The rest waits."""
 
     @abstractmethod
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
         """The bytes of a packet made from `size` elements of `dtype`."""
 
-    def encode(self, x: Tensor, residual: Tensor | None = None) -> Packet:
+    @abstractmethod
+    def compress(self, x: Tensor, key: int) -> Tensor:
+        """Flat fp32 `x` as flat uint8. Any randomness must come from `key`."""
+
+    @abstractmethod
+    def decompress(self, data: Tensor, size: int) -> Tensor:
+        """The `size` fp32 elements that `data` stands for: the same bits on every rank."""
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        """The name of the packets made from tensors of `dtype`."""
+        return repr(self)
+
+    def __repr__(self) -> str:
+        # Ranks and checkpoints compare this, so it must not hold an address.
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
+
+    def encode(
+        self, x: Tensor, residual: Tensor | None = None, *, key: int | None = None
+    ) -> Packet:
         """Encodes `x + residual`, and leaves in `residual` what the packet lost.
 
         A block that holds an inf or NaN decodes to one, and its residual stays as it was.
+        A random codec takes its randomness from `key`, or else draws a key from torch's generator.
         """
-        return self.encode_many([x], None if residual is None else [residual])[0]
+        return self.encode_many([x], None if residual is None else [residual], key=key)[0]
 
     def decode(self, packet: Packet) -> Tensor:
         """The tensor that `packet` stands for, in the shape and dtype that were encoded."""
         return self.decode_many([packet])[0]
 
     def encode_many(
-        self, tensors: Sequence[Tensor], residuals: Sequence[Tensor] | None = None
+        self,
+        tensors: Sequence[Tensor],
+        residuals: Sequence[Tensor] | None = None,
+        *,
+        key: int | None = None,
     ) -> list[Packet]:
         """`encode` for tensors on one device, in one call of the kernel."""
         if residuals is not None and len(residuals) != len(tensors):
@@ -63,13 +91,18 @@ class Codec(ABC):
         for i, x in enumerate(tensors):
             check_input(x, None if residuals is None else residuals[i])
         _require_one_device(tensors)
+        if key is None:
+            key = int(torch.randint(1 << 62, (), device="cpu")) if self.is_random else 0
+        elif not (isinstance(key, int) and 0 <= key < 1 << 63):
+            raise ValueError(f"key is {key!r}, but must be a whole number from 0 to 2**63 - 1")
         staging = Staging()
         carried = [] if residuals is None else [staging.writable(r) for r in residuals]
         packets = [self._empty_packet(x) for x in tensors]
-        for name, members in _by_format(packets).items():
+        for members in _by_dtype(packets).values():
             inputs = [tensors[i].detach().contiguous() for i in members]
             own_residuals = [carried[i] for i in members] if carried else []
-            _ops.encode(inputs, own_residuals, [packets[i].data for i in members], name)
+            data = [packets[i].data for i in members]
+            self._write(_ops.EncodeCall(inputs, own_residuals, data, seed=key, keys=members))
         staging.write_back()
         return packets
 
@@ -79,8 +112,8 @@ class Codec(ABC):
             self._check_packet(packet)
         _require_one_device([packet.data for packet in packets])
         outputs = [packet.data.new_empty(packet.shape, dtype=packet.dtype) for packet in packets]
-        for name, members in _by_format(packets).items():
-            _ops.decode([packets[i].data for i in members], [outputs[i] for i in members], name)
+        for dtype, members in _by_dtype(packets).items():
+            self._read([packets[i].data for i in members], [outputs[i] for i in members], dtype)
         return outputs
 
     def decode_mean(self, packets: Sequence[Packet]) -> Tensor:
@@ -93,7 +126,7 @@ class Codec(ABC):
         _require_one_device([packet.data for packet in packets])
         first = packets[0]
         mean = first.data.new_empty(first.shape, dtype=first.dtype)
-        _ops.decode([torch.stack([packet.data for packet in packets])], [mean], first.format)
+        self._read([torch.stack([packet.data for packet in packets])], [mean], first.dtype)
         return mean
 
     def decode_add(self, packet: Packet, weights: Tensor) -> None:
@@ -105,8 +138,42 @@ class Codec(ABC):
                 f"weights has shape {tuple(weights.shape)}, but the packet has {packet.shape}"
             )
         staging = Staging()
-        _ops.decode_add([packet.data], [staging.writable(weights)], packet.format)
+        data, name = self._for_kernels([packet.data], [weights.numel()], packet.dtype)
+        _ops.decode_add(data, [staging.writable(weights)], name)
         staging.write_back()
+
+    def _write(self, call: _ops.EncodeCall) -> None:
+        """Fills in packets for inputs of one dtype."""
+        for i, (x, packet) in enumerate(zip(call.inputs, call.packets, strict=True)):
+            values = x.view(-1).float() * call.scale
+            residual = call.residuals[i].view(-1) if call.residuals else None
+            sent = values if residual is None else values + call.share * residual.float()
+            data = self.compress(sent, hash((call.seed, call.keys[i], call.starts[i])) % (1 << 63))
+            if data.dtype != torch.uint8 or data.shape != packet.shape:
+                raise ValueError(
+                    f"{self}.compress gave {data.dtype} of shape {tuple(data.shape)}, but "
+                    f"packet_bytes promised uint8 of shape {tuple(packet.shape)}"
+                )
+            packet.copy_(data)
+            if residual is not None:
+                owed = residual + values - self.decompress(data, len(values))
+                residual.copy_(torch.where(owed.isfinite().all(), owed, residual))
+
+    def _for_kernels(
+        self, packets: list[Tensor], sizes: list[int], dtype: torch.dtype
+    ) -> tuple[list[Tensor], str]:
+        """The same packets, or matrices of them, in a format that the kernels read."""
+        readable = []
+        for rows, size in zip(packets, sizes, strict=True):
+            # A clone is aligned for whatever dtype decompress views it as.
+            decoded = [self.decompress(row.clone(), size) for row in torch.atleast_2d(rows)]
+            readable.append(torch.stack(decoded).float().view(torch.uint8))
+        return readable, "float32"
+
+    def _read(self, packets: list[Tensor], outputs: list[Tensor], dtype: torch.dtype) -> None:
+        """Decodes packets that were made from `dtype`, taking the mean of a matrix's rows."""
+        readable, name = self._for_kernels(packets, [output.numel() for output in outputs], dtype)
+        _ops.decode(readable, outputs, name)
 
     def _empty_packet(self, x: Tensor) -> Packet:
         data = x.new_empty(self.packet_bytes(x.numel(), x.dtype), dtype=torch.uint8)
@@ -157,8 +224,8 @@ def _require_one_device(tensors: Sequence[Tensor]) -> None:
             )
 
 
-def _by_format(packets: Sequence[Packet]) -> dict[str, list[int]]:
-    members: dict[str, list[int]] = {}
+def _by_dtype(packets: Sequence[Packet]) -> dict[torch.dtype, list[int]]:
+    members: dict[torch.dtype, list[int]] = {}
     for i, packet in enumerate(packets):
-        members.setdefault(packet.format, []).append(i)
+        members.setdefault(packet.dtype, []).append(i)
     return members

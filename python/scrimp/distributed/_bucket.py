@@ -1,6 +1,6 @@
-"""One bucket's way through a step: up to its owners, through the rule, and back down."""
+"""One bucket's way through a step: up to its owners, and back down."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,47 +9,77 @@ from torch import Tensor
 
 from scrimp import _ops
 from scrimp.codecs import Codec
+from scrimp.distributed._ledger import Member
 from scrimp.distributed._link import Link
+from scrimp.distributed._recipe import Route
 from scrimp.distributed._stripes import Piece, pack
-from scrimp.optim._rule import Group, Rule
-from scrimp.optim._state import State, flat_length
+
+Offer = tuple[Tensor, float]
+"""A flat gradient, and what to multiply it by."""
 
 
 @dataclass
-class Member:
-    """A parameter that some rank has a gradient for in this step. Its tensors are flat."""
+class Run:
+    """Pieces that share a group, a codec and a dtype, and so a call of a kernel."""
 
-    weights: Tensor
-    gradient: Tensor | None
-    group: Group
-    state: State
+    pieces: list[Piece]
+    members: list[Member]
+    packets: list[Tensor]
+    codec: Codec
+    dtype: torch.dtype
+    """What the packets were made from."""
 
+    def __iter__(self) -> Iterator[tuple[Piece, Member]]:
+        return zip(self.pieces, self.members, strict=True)
 
-Members = Mapping[int, Member]
+    def for_kernels(self) -> tuple[list[Tensor], str]:
+        return self.codec._for_kernels(self.packets, [p.size for p in self.pieces], self.dtype)
+
+    def decode_into(self, outputs: list[Tensor]) -> None:
+        self.codec._read(self.packets, outputs, self.dtype)
+
+    def decoded(self) -> list[Tensor]:
+        outputs = [self.packets[0].new_empty(p.size, dtype=torch.float32) for p in self.pieces]
+        self.decode_into(outputs)
+        return outputs
+
+    def encode_call(
+        self, inputs: list[Tensor], residuals: list[Tensor], seed: int
+    ) -> _ops.EncodeCall:
+        keys, starts = [p.param for p in self.pieces], [p.start for p in self.pieces]
+        share = self.codec.residual_share
+        return _ops.EncodeCall(inputs, residuals, self.packets, 1.0, share, seed, keys, starts)
+
+    def carries(self, name: str) -> bool:
+        return not self.codec.lossless and name in self.members[0].state
 
 
 class Bucket:
     def __init__(
         self,
         pieces: list[Piece],
-        dtypes: Mapping[int, torch.dtype],
-        codec: Codec,
+        members: Mapping[int, Member],
+        routes: Mapping[int, Route],
         link: Link,
-        device: torch.device,
     ) -> None:
-        self.pieces, self._codec, self._link = pieces, codec, link
+        self._pieces, self._members, self._link = pieces, members, link
+        self.routes = {piece.param: routes[piece.param] for piece in pieces}
+        dtypes = {number: members[number].dtype for number in self.routes}
+        up, up_bytes = pack(
+            pieces, lambda p: routes[p.param].up.packet_bytes(p.size, dtypes[p.param])
+        )
         # Updates are fp32 whatever the weights are, so that small ones survive.
-        self._update_format = codec.packet_format(torch.float32)
-        up, up_bytes = pack(pieces, lambda p: codec.packet_bytes(p.size, dtypes[p.param]))
-        down, down_bytes = pack(pieces, lambda p: codec.packet_bytes(p.size, torch.float32))
-        self.packet_bytes = link.world_size * (up_bytes + down_bytes)
+        down, down_bytes = pack(
+            pieces, lambda p: routes[p.param].down.packet_bytes(p.size, torch.float32)
+        )
+        ranks, device = link.world_size, members[pieces[0].param].param.device
+        self.packet_bytes = ranks * (up_bytes + down_bytes)
         self.plain_bytes = 2 * sum(p.size * dtypes[p.param].itemsize for p in pieces)
 
         def buffer(*shape: int) -> Tensor:
             # Zeroed, since the padding travels too.
             return torch.zeros(shape, dtype=torch.uint8, device=device)
 
-        ranks = link.world_size
         # The updates arrive only after the gradients have left, so they share memory.
         shared = buffer(ranks * max(up_bytes, down_bytes))
         self._sent = shared[: ranks * up_bytes].view(ranks, -1)
@@ -57,83 +87,79 @@ class Bucket:
         self._received, self._update = buffer(ranks, up_bytes), buffer(down_bytes)
         self.buffer_bytes = shared.nbytes + self._received.nbytes + self._update.nbytes
 
-        self._owned = [piece for piece in pieces if piece.owner == link.rank]
-        self._sent_packets = {p: self._sent[p.owner, up[p]] for p in pieces}
-        self._gathered_packets = {p: self._gathered[p.owner, down[p]] for p in pieces}
-        self._received_packets = {p: self._received[:, up[p]] for p in self._owned}
-        self._update_packets = {p: self._update[down[p]] for p in self._owned}
+        owned = [piece for piece in pieces if piece.owner == link.rank]
+        self._to_owners = self._runs(pieces, lambda p: self._sent[p.owner, up[p]], is_up=True)
+        self._from_ranks = self._runs(owned, lambda p: self._received[:, up[p]], is_up=True)
+        self._to_ranks = self._runs(owned, lambda p: self._update[down[p]], is_up=False)
+        self._from_owners = self._runs(
+            pieces, lambda p: self._gathered[p.owner, down[p]], is_up=False
+        )
         self._in_flight: Any = None
 
-    def send_gradients(self, members: Members, scale: float) -> None:
-        for first, run in _runs(self.pieces, members):
-            _ops.encode(
-                [_gradient(member, piece) for piece, member in run],
-                [m.state["residual"][p.span] for p, m in run if "residual" in m.state],
-                [self._sent_packets[piece] for piece, _ in run],
-                self._codec.packet_format(first.weights.dtype),
-                scale,
-            )
+    def send_gradients(self, offers: Mapping[int, Offer | None], seed: int) -> None:
+        """A gradient that this rank lacks travels as zeros, and its residual waits."""
+        scales = {number: (offers[number] or (None, None))[1] for number in self.routes}
+        for scale in set(scales.values()):
+            for run in _only(self._to_owners, {n for n in scales if scales[n] == scale}):
+                inputs = [_piece_of(offers[piece.param], piece, member) for piece, member in run]
+                carries = scale is not None and run.carries("residual")
+                residuals = [m.state["residual"][p.span] for p, m in run] if carries else []
+                call = run.encode_call(inputs, residuals, seed)
+                call.scale = scale or 1.0
+                run.codec._write(call)
         self._in_flight = self._link.start_all_to_all(self._received, self._sent)
 
-    def send_updates(self, members: Members, rule: Rule) -> None:
-        self._link.wait(self._in_flight)
-        for first, run in _runs(self._owned, members):
-            call = rule.call(first.group)
-            call.weights = [member.weights[piece.span] for piece, member in run]
-            call.keys, call.starts = [p.param for p, _ in run], [p.start for p, _ in run]
-            for slot in rule.active_slots(first.group):
-                column = (_owned(m.state[slot.name], p, call.state_bits) for p, m in run)
-                call.state[slot.position].extend(column)
-            # At a rate of zero nothing may move, so what is still owed waits.
-            carries = "owner_residual" in first.state and first.group["lr"] != 0
-            _ops.owner_step(
-                call,
-                [self._received_packets[piece] for piece, _ in run],
-                self._codec.packet_format(first.weights.dtype),
-                [member.state["step"] for _, member in run],
-                [_owned(m.state["owner_residual"], p, 32) for p, m in run] if carries else [],
-                [self._update_packets[piece] for piece, _ in run],
-                self._update_format,
-            )
+    def wait(self) -> None:
+        if self._in_flight is not None:
+            work, self._in_flight = self._in_flight, None
+            self._link.wait(work)
+
+    def gradients(self, used: Container[int]) -> list[Run]:
+        """For the pieces that this rank owns: matrices with each rank's packet in a row."""
+        self.wait()
+        return _only(self._from_ranks, used)
+
+    def send_updates(self, used: Container[int], write: Callable[[Run, Run], None]) -> None:
+        for gradients, updates in zip(
+            self.gradients(used), _only(self._to_ranks, used), strict=True
+        ):
+            write(gradients, updates)
         self._in_flight = self._link.start_all_gather(self._gathered, self._update)
 
-    def apply_updates(self, members: Members, rule: Rule, step: int) -> None:
-        self._link.wait(self._in_flight)
-        self._in_flight = None
-        for first, run in _runs(self.pieces, members):
-            group = first.group
-            # Every rank can work out a decoupled decay, so it need not be compressed.
-            decay = float(group["weight_decay"]) if rule.decouples_decay(group) else 0.0
-            _ops.decode_add(
-                [self._gathered_packets[piece] for piece, _ in run],
-                [member.weights[piece.span] for piece, member in run],
-                self._update_format,
-                keep=1 - float(group["lr"]) * decay,
-                stochastic=group["stochastic_rounding"],
-                step=step,
-                keys=[piece.param for piece, _ in run],
-                starts=[piece.start for piece, _ in run],
+    def updates(self, used: Container[int]) -> list[Run]:
+        self.wait()
+        return _only(self._from_owners, used)
+
+    def _runs(
+        self, pieces: Iterable[Piece], packet: Callable[[Piece], Tensor], *, is_up: bool
+    ) -> list[Run]:
+        runs: dict[Hashable, Run] = {}
+        for piece in pieces:
+            member, route = self._members[piece.param], self.routes[piece.param]
+            codec, dtype = (route.up, member.dtype) if is_up else (route.down, torch.float32)
+            key = member.group, member.dtype, repr(route), repr(member.route)
+            run = runs.setdefault(key, Run([], [], [], codec, dtype))
+            run.pieces.append(piece)
+            run.members.append(member)
+            run.packets.append(packet(piece))
+        return list(runs.values())
+
+
+def _only(runs: list[Run], numbers: Container[int]) -> list[Run]:
+    chosen = []
+    for run in runs:
+        kept = [i for i, piece in enumerate(run.pieces) if piece.param in numbers]
+        if len(kept) == len(run.pieces):
+            chosen.append(run)
+        elif kept:
+            pieces, members = [run.pieces[i] for i in kept], [run.members[i] for i in kept]
+            chosen.append(
+                Run(pieces, members, [run.packets[i] for i in kept], run.codec, run.dtype)
             )
+    return chosen
 
 
-def _runs(
-    pieces: Iterable[Piece], members: Members
-) -> Iterator[tuple[Member, list[tuple[Piece, Member]]]]:
-    """The members' pieces, in runs that share a group and a dtype and so a call of a kernel."""
-    runs: dict[tuple[int, torch.dtype], list[tuple[Piece, Member]]] = {}
-    for piece in pieces:
-        member = members.get(piece.param)
-        if member is not None:
-            runs.setdefault((id(member.group), member.weights.dtype), []).append((piece, member))
-    return ((run[0][1], run) for run in runs.values())
-
-
-def _gradient(member: Member, piece: Piece) -> Tensor:
-    if member.gradient is None:
-        return member.weights.new_zeros(piece.size)
-    return member.gradient[piece.span]
-
-
-def _owned(array: Tensor, piece: Piece, bits: int) -> Tensor:
-    start = flat_length(piece.owned_start, bits)
-    return array[start : start + flat_length(piece.size, bits)]
+def _piece_of(offer: Offer | None, piece: Piece, member: Member) -> Tensor:
+    if offer is None:
+        return member.param.new_zeros(piece.size, dtype=member.dtype)
+    return offer[0][piece.span]

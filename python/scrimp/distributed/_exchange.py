@@ -1,52 +1,162 @@
-"""The striped two-stage exchange of Seide et al., bucket by bucket."""
+"""The striped two-stage exchange of Seide et al. Buckets leave in one order on every rank."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import dataclasses
+import math
+from collections.abc import Collection, Container, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from scrimp.codecs import Codec
-from scrimp.distributed._bucket import Bucket, Members
+from scrimp import _ops
+from scrimp.distributed._bucket import Bucket, Offer, Run
+from scrimp.distributed._ledger import Ledger
 from scrimp.distributed._link import Link
-from scrimp.distributed._stripes import cut, owned_sizes
-from scrimp.optim._rule import Rule
-from scrimp.optim._state import local_size
+from scrimp.distributed._recipe import UNCOMPRESSED
+
+
+class Owner(Protocol):
+    """What happens between the two stages, and after them."""
+
+    def write_updates(self, gradients: Run, updates: Run) -> None: ...
+
+    def apply(self, updates: Run) -> None: ...
 
 
 class Exchange:
-    """A parameter gets its place in a bucket with its first gradient: frozen ones never travel."""
-
-    def __init__(self, codec: Codec, link: Link, bucket_size: int) -> None:
-        self._codec, self._link, self.bucket_size = codec, link, bucket_size
-        self.buckets: list[Bucket] = []
-        self.placements: list[list[int]] = []
-        """The parameters placed together, in order. With the sizes, this decides every stripe."""
-        self.owned: dict[int, int] = {}
-        """For each placed parameter, how many of its elements this rank owns."""
+    def __init__(self, ledger: Ledger, link: Link, warmup_steps: int) -> None:
+        self.ledger, self.link, self.warmup_steps = ledger, link, warmup_steps
+        self.steps = self.skips = 0
+        self.offers: dict[int, Offer | None] = {}
+        """This step's gradients. Those that have left become None, so that they can be freed."""
         self.packet_bytes = self.plain_bytes = 0
+        self.gradient_squares = math.nan
+        self.last_clip = 1.0
+        self._buckets: list[Bucket] = []
+        self._sent: list[Bucket] = []
+        self._next = 0
 
-    def place(self, numbers: Iterable[int], params: Sequence[Tensor]) -> None:
-        new = [number for number in numbers if number not in self.owned]
-        if not new:
-            return
-        sizes = {number: local_size(params[number]) for number in new}
-        dtypes: dict[int, torch.dtype] = {number: params[number].dtype.to_real() for number in new}
-        cuts = cut(sizes, self._link.world_size, self.bucket_size)
-        device = params[new[0]].device
-        self.buckets += [Bucket(pieces, dtypes, self._codec, self._link, device) for pieces in cuts]
-        owned: Counter[int] = owned_sizes(cuts, self._link.rank)
-        self.owned.update({number: owned[number] for number in new})
-        self.placements.append(new)
+    @property
+    def seed(self) -> int:
+        """Different for each step and each rank, with one more for the way back."""
+        return self.steps * (self.link.world_size + 1) + self.link.rank
 
-    def run(self, members: Members, rule: Rule, step: int, scale: float) -> None:
-        """Steps the members. A bucket travels while the kernels work on the next."""
-        buckets = [b for b in self.buckets if any(piece.param in members for piece in b.pieces)]
-        for bucket in buckets:
-            bucket.send_gradients(members, scale)
-        for bucket in buckets:
-            bucket.send_updates(members, rule)
-        for bucket in buckets:
-            bucket.apply_updates(members, rule, step)
+    @property
+    def owner_seed(self) -> int:
+        return self.seed - self.link.rank + self.link.world_size
+
+    def prepare_buckets(self) -> None:
+        """Brings the buckets that have not left in line with the ledger and the warm-up."""
+        members, is_warm = self.ledger.members, self.steps >= self.warmup_steps
+        routes = {n: m.route if is_warm else UNCOMPRESSED for n, m in members.items()}
+        for i in range(self._next, len(self.ledger.buckets)):
+            if i == len(self._buckets) or not self._buckets[i].routes.items() <= routes.items():
+                bucket = Bucket(self.ledger.buckets[i], members, routes, self.link)
+                self._buckets[i : i + 1] = [bucket]
+
+    def send_offered(self, used: Container[int] | None = None) -> None:
+        """Sends the next buckets whose gradients are all offered, except wholly unused ones."""
+        while self._next < len(self._buckets):
+            bucket = self._buckets[self._next]
+            if not bucket.routes.keys() <= self.offers.keys():
+                return
+            if used is None or any(number in used for number in bucket.routes):
+                bucket.send_gradients(self.offers, self.seed)
+                self._sent.append(bucket)
+            self._next += 1
+            later = self._buckets[self._next].routes if self._next < len(self._buckets) else {}
+            # A parameter's pieces lie in consecutive buckets.
+            self.offers |= dict.fromkeys(bucket.routes.keys() - later.keys())
+
+    def received(self, used: Container[int]) -> Iterator[Run]:
+        for bucket in self._sent:
+            yield from bucket.gradients(used)
+
+    def mean_gradient_norm(
+        self, counted: Collection[int], own_squares: float, device: torch.device
+    ) -> float:
+        """The norm of the ranks' mean gradient, without the noise that decoding adds to it.
+
+        The ranks' errors are independent, so they inflate only each rank's own square, and not the
+        products between ranks. Each rank knows its own square exactly, so that takes its place.
+        """
+        ranks, members = self.link.world_size, self.ledger.members
+        is_noisy = self.steps >= self.warmup_steps and not all(
+            members[n].route.up.lossless for n in counted
+        )
+        total = torch.full(
+            (), is_noisy * own_squares / ranks**2, dtype=torch.float64, device=device
+        )
+        for run in self.received(counted):
+            total += _ops.sum_squares(run.decoded(), device)
+            for rank in range(ranks if is_noisy else 0):
+                row = dataclasses.replace(run, packets=[rows[rank] for rows in run.packets])
+                total -= _ops.sum_squares(row.decoded(), device) / ranks**2
+        return math.sqrt(max(self.link.total(total).item(), 0.0))
+
+    def finish(self, owner: Owner, used: Container[int]) -> None:
+        """Runs the second stage. A bucket travels while the kernels work on the next."""
+        for bucket in self._sent:
+            bucket.send_updates(used, owner.write_updates)
+        for bucket in self._sent:
+            for run in bucket.updates(used):
+                owner.apply(run)
             self.packet_bytes += bucket.packet_bytes
             self.plain_bytes += bucket.plain_bytes
+        self.steps += 1
+        self._reset()
+
+    def abandon(self) -> None:
+        """Ends a step not taken. What was encoded cannot be undone: its residual goes."""
+        for bucket in self._sent:
+            bucket.wait()
+        if self._sent:
+            self.scale_residuals(None)
+        self._reset()
+
+    def follow_clip(self, clip: float) -> None:
+        """Clips a spike's residual too, which the next steps would otherwise apply in full."""
+        if clip < self.last_clip / 2:
+            self.scale_residuals(clip / self.last_clip)
+        self.last_clip = clip
+
+    def scale_residuals(self, factor: float | None) -> None:
+        for residual in self.ledger.residuals():
+            residual.zero_() if factor is None else residual.mul_(factor)
+
+    def stats(self) -> dict[str, float]:
+        residuals = self.ledger.residuals()
+        owed = _ops.sum_squares(residuals, residuals[0].device).item() if residuals else 0.0
+        members = self.ledger.members.values()
+        if not residuals and not all(member.route.up.lossless for member in members):
+            owed = math.nan
+        return {
+            "steps": self.steps,
+            "skipped_steps": self.skips,
+            "bytes_sent": self.link.bytes_sent,
+            "compression_ratio": self.plain_bytes / self.packet_bytes if self.packet_bytes else 1.0,
+            "seconds_waited": self.link.seconds_waited,
+            "relative_error": owed and math.sqrt(owed / (self.gradient_squares or math.nan)),
+            "state_bytes": sum(_bytes_in(member.state) for member in members),
+            "buffer_bytes": sum(bucket.buffer_bytes for bucket in self._buckets),
+        }
+
+    def _reset(self) -> None:
+        self.offers, self._sent, self._next = {}, [], 0
+
+
+def _bytes_in(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_bytes_in, value.values()))
+    return value.nbytes if isinstance(value, Tensor) else 0
+
+
+def write_values(values: list[Tensor], updates: Run, seed: int, *, carries: bool = True) -> None:
+    """Encodes an owner's fp32 results with its residual, for any codec."""
+    updates.codec._write(updates.encode_call(values, owner_residuals(updates, carries), seed))
+
+
+def owner_residuals(updates: Run, carries: bool) -> list[Tensor]:
+    if not (carries and updates.carries("owner_residual")):
+        return []
+    return [member.state["owner_residual"][piece.owned_span] for piece, member in updates]

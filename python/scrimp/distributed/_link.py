@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from scrimp import _torch_private
+
 # torch 2.13 renamed it, and warns about the name that 2.11 has.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -26,6 +28,26 @@ class Link:
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.bytes_sent = 0
         self.seconds_waited = 0.0
+
+    def use_own_group(self, device: torch.device) -> None:
+        """Moves to a new group of the same ranks, whose order no one else's collectives disturb."""
+        group = self.group or dist.group.WORLD
+        ranks = dist.get_process_group_ranks(group)
+        if ranks != sorted(ranks):
+            raise ValueError(f"overlap=True needs a group whose ranks ascend, but got {ranks}")
+        self.group = dist.new_group(
+            ranks,
+            _torch_private.group_timeout(group, device),
+            dist.get_backend_config(group),
+            use_local_synchronization=self.world_size < dist.get_world_size(),
+        )
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Sums over the ranks, in place."""
+        self.bytes_sent += 2 * (self.world_size - 1) * tensor.nbytes // self.world_size
+        if tensor.numel() > 0:
+            self.wait(dist.all_reduce(tensor, group=self.group, async_op=True))
+        return tensor
 
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
         """Sends row r of `sent` to rank r, and fills row r of `received` from it."""

@@ -25,6 +25,10 @@ class Piece:
     def span(self) -> slice:
         return slice(self.start, self.start + self.size)
 
+    @property
+    def owned_span(self) -> slice:
+        return slice(self.owned_start, self.owned_start + self.size)
+
 
 def cut(sizes: Mapping[int, int], world_size: int, bucket_size: int) -> list[list[Piece]]:
     """Equal buckets of at most `bucket_size` elements, give or take a block, for {param: size}."""
@@ -48,6 +52,20 @@ def cut(sizes: Mapping[int, int], world_size: int, bucket_size: int) -> list[lis
     return [bucket for bucket in buckets if bucket]
 
 
+def cut_classes(
+    classes: Iterable[Mapping[int, int]], world_size: int, bucket_size: int
+) -> list[list[Piece]]:
+    """Cuts each class by itself, so that stripes stay level when their codecs differ."""
+    buckets: list[list[Piece]] = []
+    for sizes in classes:
+        new = cut(sizes, world_size, bucket_size)
+        # A small class rides along with the last bucket, to save two collectives.
+        if buckets and len(new) == 1:
+            buckets[-1] += new.pop()
+        buckets += new
+    return buckets
+
+
 def pack(
     pieces: Iterable[Piece], packet_bytes: Callable[[Piece], int]
 ) -> tuple[dict[Piece, slice], int]:
@@ -59,13 +77,3 @@ def pack(
         places[piece] = slice(start, start + length)
         ends[piece.owner] += -(-length // _ALIGNMENT) * _ALIGNMENT
     return places, max(ends.values())
-
-
-def owned_sizes(buckets: Iterable[Iterable[Piece]], rank: int) -> Counter[int]:
-    """How many elements of each parameter `rank` owns."""
-    sizes: Counter[int] = Counter()
-    for bucket in buckets:
-        for piece in bucket:
-            if piece.owner == rank:
-                sizes[piece.param] += piece.size
-    return sizes

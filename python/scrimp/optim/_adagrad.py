@@ -56,11 +56,7 @@ class Adagrad(FusedOptimizer):
         step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, options(locals()))
-
-    def state_dict(self) -> StateDict:
-        """The state of every trainable parameter, stepped or not, as torch's Adagrad expects."""
-        self._create_all_state()
-        return super().state_dict()
+        self._create_state(for_frozen=False)
 
     def export_state_dict(self) -> StateDict:
         """A checkpoint for torch.optim.Adagrad, which has no momentum."""
@@ -70,19 +66,21 @@ class Adagrad(FusedOptimizer):
                     f"torch.optim.Adagrad would ignore momentum={group['momentum']}; set the "
                     "group's momentum to 0 to export without it"
                 )
+        self._create_state(for_frozen=True)
         return super().export_state_dict()
 
     def share_memory(self) -> None:
         """Moves the state to shared memory, for training from several processes."""
-        self._create_all_state()
+        self._create_state(for_frozen=False)
         for state in self.state.values():
             for value in state.values():
                 if isinstance(value, torch.Tensor):
                     value.share_memory_()
 
     @torch.no_grad()
-    def _create_all_state(self) -> None:
+    def _create_state(self, *, for_frozen: bool) -> None:
+        """torch's Adagrad has its state from the start, and its users may count on that."""
         for group in self.param_groups:
             for param in group["params"]:
-                if param.requires_grad and not param.is_meta:
+                if (for_frozen or param.requires_grad) and not param.is_meta:
                     _state.complete(self.state[param], param, self.rule, group)

@@ -1,15 +1,13 @@
 """Steps each parameter as soon as the backward has finished its gradient."""
 
-import gc
 import weakref
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from scrimp._hooks import claim_gradient, wrappers_of
 from scrimp.optim._batch import Batch
 
 if TYPE_CHECKING:
@@ -34,14 +32,13 @@ class BackwardStepper:
                 for key, param in enumerate(group["params"], first_key):
                     if param.requires_grad and id(param) not in self._watched:
                         self._watched.add(id(param))
-                        hook = partial(_step_if_alive, weakref.ref(self), number, key)
-                        weakref.finalize(
-                            self, param.register_post_accumulate_grad_hook(hook).remove
+                        claim_gradient(
+                            param, self, partial(BackwardStepper.step, group_number=number, key=key)
                         )
             first_key += len(group["params"])
 
     @torch.no_grad()
-    def step(self, group_number: int, key: int, param: Tensor) -> None:
+    def step(self, param: Tensor, group_number: int, key: int) -> None:
         optimizer = self._optimizer
         # By number, since load_state_dict replaces the groups.
         group = optimizer.param_groups[group_number]
@@ -80,22 +77,8 @@ class BackwardStepper:
                 )
 
     def _refuse_ddp(self) -> None:
-        if not dist.is_initialized():
-            return
-        # A parameter does not know its wrapper, so look at all of them, once.
-        for found in gc.get_objects():
-            if issubclass(type(found), DistributedDataParallel) and any(
-                id(param) in self._watched for param in found.parameters()
-            ):
-                raise RuntimeError(
-                    "step_in_backward=True would step before DistributedDataParallel has averaged "
-                    "the gradients; drop the option, or use FSDP2"
-                )
-
-
-def _step_if_alive(
-    reference: "weakref.ref[BackwardStepper]", group_number: int, key: int, param: Tensor
-) -> None:
-    stepper = reference()
-    if stepper is not None:
-        stepper.step(group_number, key, param)
+        if wrappers_of(self._watched):
+            raise RuntimeError(
+                "step_in_backward=True would step before DistributedDataParallel has averaged "
+                "the gradients; drop the option, or use FSDP2"
+            )

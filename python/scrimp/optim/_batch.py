@@ -46,6 +46,7 @@ class Batch:
                 and state.get("bits", 32) == bits
                 and names <= state.keys()
                 and "order" not in state
+                and _state.is_counter_for(state["step"], param)
                 and gradient.layout is strided
                 and param.dtype in float_types
                 and param.is_contiguous()
@@ -70,7 +71,7 @@ class Batch:
                 raise RuntimeError("weight_decay option is not compatible with sparse gradients")
         _state.complete(state, param, self.rule, self.group)
         self.call.starts.append(_shards.first_index(param))
-        bits, order = self.call.state_bits, state.get("order", ())
+        bits, order = self.call.state_bits, _state.order_of(state, param)
         if gradient.is_sparse:
             # Momentum moves every row, and packed rows share their scales.
             if not _state.is_packed(bits) and not any(slot.signed for slot in self.slots):

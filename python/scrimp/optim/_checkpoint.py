@@ -1,7 +1,7 @@
 """Loads and exports optimizer state, checking all of it before anything changes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp.optim import _shards, _state
-from scrimp.optim._rule import STATE_BITS, Group, Rule
+from scrimp.optim._rule import STATE_BITS, Group, GroupRules, Rule
 from scrimp.optim._state import State
 
 StateDict = dict[str, Any]
 
 FORMAT_VERSION = 1
 # These say how this process works, not where training stands, so a checkpoint leaves them alone.
-_KEPT_ON_LOAD = ("state_bits", "step_in_backward", "format_version", "foreach", "fused")
+_KEPT_ON_LOAD = ("state_bits", "step_in_backward", "format_version", "foreach", "fused", "codec")
 _EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward")
 _DESCRIPTIONS = ("bits", "shape", "order")
 
@@ -24,7 +24,7 @@ _DESCRIPTIONS = ("bits", "shape", "order")
 def load(
     optimizer: Optimizer,
     state_dict: StateDict,
-    rule: Rule,
+    rule: GroupRules,
     restore: Callable[[StateDict], dict[Tensor, State]],
 ) -> None:
     """torch's load_state_dict and the user's hooks, with `restore` to make the new state.
@@ -34,7 +34,7 @@ def load(
     restored: defaultdict[Tensor, State] = defaultdict(dict)
 
     def take_state(_: Optimizer, saved: StateDict) -> StateDict:
-        groups = _merged_groups(optimizer.param_groups, saved, rule)
+        groups = merged_groups(optimizer.param_groups, saved, rule)
         with torch.no_grad():
             restored.update(restore(saved))
         return {"state": {}, "param_groups": groups}
@@ -49,18 +49,21 @@ def load(
         Optimizer.load_state_dict(optimizer, state_dict)
 
 
-def _merged_groups(live_groups: list[Group], saved: StateDict, rule: Rule) -> list[Group]:
+def require_readable_version(version: object, newest: int) -> None:
+    if version not in range(1, newest + 1):
+        raise ValueError(
+            f"the checkpoint has format version {version!r}, and this scrimp reads up to "
+            f"{newest}; upgrade scrimp"
+        )
+
+
+def merged_groups(live_groups: list[Group], saved: StateDict, rule: GroupRules) -> list[Group]:
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             f"this is not an optimizer's state_dict(): its keys begin {list(saved)[:4]}"
         )
     for group in saved["param_groups"]:
-        version = group.get("format_version", FORMAT_VERSION)
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"the checkpoint has format version {version!r}, and this scrimp reads up to "
-                f"{FORMAT_VERSION}; upgrade scrimp"
-            )
+        require_readable_version(group.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     sizes = [[len(g["params"]) for g in groups] for groups in (saved["param_groups"], live_groups)]
     if sizes[0] != sizes[1]:
         what = "number" if len(sizes[0]) != len(sizes[1]) else "size"
@@ -77,9 +80,25 @@ def _merged_groups(live_groups: list[Group], saved: StateDict, rule: Rule) -> li
                 f"{missing}; load it into the kind of optimizer that saved it"
             )
         kept = {key: live[key] for key in _KEPT_ON_LOAD if key in live}
+        if group.get("max_grad_norm") is None:
+            # Clipping is often added on resuming, after a run without it has diverged.
+            kept["max_grad_norm"] = live["max_grad_norm"]
         merged.append(live | group | kept | dict(rule.fixed_options))
         rule.check(merged[-1])
     return merged
+
+
+def by_number(states: Mapping[Any, State]) -> dict[Any, State]:
+    """Distributed checkpoint loads tensors in place, but other values under "0" beside 0."""
+
+    def merged(old: Any, new: Any) -> Any:
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            return new
+        return old | {key: merged(old.get(key), value) for key, value in new.items()}
+
+    twins = {str(key): key for key in states if isinstance(key, int)}
+    kept = (key for key in states if key not in twins)
+    return {key: merged(states[key], states.get(str(key), {})) for key in kept}
 
 
 def saved_states(
@@ -88,18 +107,19 @@ def saved_states(
     """Each parameter that has saved state, with its number, its live group and that state."""
     live = [(param, group) for group in groups for param in group["params"]]
     names = [name for group in saved["param_groups"] for name in group["params"]]
-    strays = saved["state"].keys() - set(names)
+    states = by_number(saved["state"])
+    strays = states.keys() - set(names)
     if strays:
         raise ValueError(f"the checkpoint has state for {list(strays)}, which are in no group")
     for number, (name, (param, group)) in enumerate(zip(names, live, strict=True)):
-        if saved["state"].get(name):
-            yield number, param, group, saved["state"][name]
+        if states.get(name):
+            yield number, param, group, states[name]
 
 
 def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Tensor, State]:
-    if "exchange" in saved:
+    if "exchange" in saved["param_groups"][0]:
         raise ValueError(
-            "the checkpoint is one rank's part of a ShardedOptimizer; load it into one of those"
+            "the checkpoint is one rank's part of a ShardedOptimizer; use its full_state_dict()"
         )
     entries = list(saved_states(groups, saved))
     for number, param, _, state in entries:
@@ -126,11 +146,10 @@ def _check_state(state: State, param: Tensor, rule: Rule, name: str) -> None:
 
     shape, local_shape = tuple(param.shape), tuple(_shards.local(param).shape)
     if _state.is_packed(bits):
-        order = state.get("order", ())
-        if tuple(state.get("shape", [None])) != shape:
-            raise ValueError(
-                f"{name} has shape {state.get('shape')}, but the parameter has {shape}"
-            )
+        order = _state.order_of(state, param)
+        saved_shape = tuple(torch.as_tensor(state.get("shape", [-1])).tolist())
+        if saved_shape != shape:
+            raise ValueError(f"{name} has shape {saved_shape}, but the parameter has {shape}")
         if order and sorted(order) != list(range(param.dim())):
             raise ValueError(f"{name} has order {order}, which does not fit shape {shape}")
         shape, local_shape = _state.packed_shapes(param, bits)

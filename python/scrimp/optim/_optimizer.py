@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from scrimp._hooks import release_gradients
 from scrimp.optim import _checkpoint
 from scrimp.optim._backward import BackwardStepper
 from scrimp.optim._batch import gather, gradient_norm
@@ -50,9 +51,9 @@ class FusedOptimizer(Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # With this GradScaler leaves unscaling to us. Lightning then refuses to clip, so it is on
-        # only where nobody else should be clipping, or where torch has it on too.
+        # only where nobody else should be clipping.
         return any(
-            group.get("fused") or group["max_grad_norm"] is not None or group["step_in_backward"]
+            group["max_grad_norm"] is not None or group["step_in_backward"]
             for group in self.param_groups
         )
 
@@ -61,6 +62,7 @@ class FusedOptimizer(Optimizer):
         if isinstance(param_group, dict):
             self.rule.check(self.defaults | param_group)
         super().add_param_group(param_group)
+        release_gradients(param_group["params"])
         # In the groups, because distributed checkpoint drops any other key of a state dict.
         param_group["format_version"] = _checkpoint.FORMAT_VERSION
         self._backward.watch_new_parameters()

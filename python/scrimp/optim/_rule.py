@@ -31,13 +31,22 @@ class Slot:
     """Whether the rule treats the step after its creation as the first."""
 
 
-class Rule(ABC):
-    name: ClassVar[str]
-    slots: ClassVar[tuple[Slot, ...]]
-    telltale_keys: ClassVar[tuple[str, ...]]
+class GroupRules(ABC):
+    """What an optimizer asks of its parameter groups."""
+
+    name: str
+    telltale_keys: tuple[str, ...]
     """Group options that tell this rule's checkpoints from those of torch's other optimizers."""
-    fixed_options: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    fixed_options: tuple[tuple[str, Any], ...] = ()
     """Options that no checkpoint overrides."""
+
+    @abstractmethod
+    def check(self, group: Group) -> None:
+        """Raises if an option is invalid."""
+
+
+class Rule(GroupRules):
+    slots: ClassVar[tuple[Slot, ...]]
     sparse_error: ClassVar[str | None] = None
 
     @abstractmethod
@@ -84,13 +93,17 @@ class Rule(ABC):
         bits, max_norm = group["state_bits"], group["max_grad_norm"]
         if not isinstance(bits, int) or bits not in STATE_BITS:
             raise ValueError(f"Invalid state_bits: {bits!r}; choose 32, 16, 8 or 4")
-        if max_norm is not None and not (isinstance(max_norm, Real) and float(max_norm) > 0):
-            raise ValueError(f"Invalid max_grad_norm: {max_norm!r}; pass a number above 0, or None")
+        check_max_grad_norm(max_norm)
         if max_norm is not None and group["step_in_backward"]:
             raise ValueError(
                 f"max_grad_norm={max_norm} needs every gradient before the first step, so it rules "
                 "out step_in_backward=True; drop one of them"
             )
+
+
+def check_max_grad_norm(value: object) -> None:
+    if value is not None and not (isinstance(value, Real) and float(value) > 0):
+        raise ValueError(f"Invalid max_grad_norm: {value!r}; pass a number above 0, or None")
 
 
 def require_non_negative(value: Number, name: str) -> None:

@@ -18,6 +18,7 @@ from scrimp.optim._rule import Group, Rule, Slot
 State = dict[str, Any]
 
 _SCALE_BYTES_PER_BLOCK = 16
+_MOST_DIMS = 64
 
 
 def is_packed(bits: int) -> bool:
@@ -35,12 +36,12 @@ def flat_length(size: int, bits: int) -> int:
     return _ops.block_count(size) * (_ops.BLOCK * bits // 8 + _SCALE_BYTES_PER_BLOCK)
 
 
-def convert_flat(flat: Tensor, from_bits: int, to_bits: int, size: int, slot: Slot) -> Tensor:
+def convert_flat(flat: Tensor, from_bits: int, to_bits: int, size: int, signed: bool) -> Tensor:
     """A copy at another width, or at the same."""
     if from_bits == to_bits:
         return flat.clone()
     target = flat.new_empty(flat_length(size, to_bits), dtype=flat_dtype(to_bits))
-    _ops.convert_state(flat, from_bits, target, to_bits, size, slot.signed)
+    _ops.convert_state(flat, from_bits, target, to_bits, size, signed)
     return target
 
 
@@ -51,7 +52,14 @@ def new_flat(slot: Slot, group: Group, size: int, device: torch.device) -> Tenso
         length = flat_length(size, bits)
         return torch.full((length,), initial, dtype=flat_dtype(bits), device=device)
     block = torch.full((_ops.BLOCK,), initial, dtype=torch.float32, device=device)
-    return convert_flat(block, 32, bits, _ops.BLOCK, slot).repeat(_ops.block_count(size))
+    return convert_flat(block, 32, bits, _ops.BLOCK, slot.signed).repeat(_ops.block_count(size))
+
+
+def order_of(state: State, param: Tensor) -> Order:
+    # Kept as the digits of a number, since distributed checkpoint cannot flatten a tuple.
+    if "order" not in state:
+        return ()
+    return tuple(state["order"] // _MOST_DIMS**place % _MOST_DIMS for place in range(param.dim()))
 
 
 def local_size(param: Tensor) -> int:
@@ -95,9 +103,9 @@ def _without_arrays(param: Tensor, bits: int, order: Order, step: float | Tensor
     if bits != 32:
         state["bits"] = bits
     if is_packed(bits):
-        state["shape"] = tuple(param.shape)
+        state["shape"] = torch.tensor(param.shape, dtype=torch.int64, device=param.device)
     if order:
-        state["order"] = order
+        state["order"] = sum(dim * _MOST_DIMS**place for place, dim in enumerate(order))
     return state
 
 
@@ -105,19 +113,28 @@ def converted(state: State, param: Tensor, rule: Rule, bits: int) -> State:
     """A copy of our state or torch's, at `bits` and on the parameter's device."""
     old_bits = state.get("bits", 32)
     # Packed elements cannot be reordered without rounding them again.
-    order = state.get("order", ()) if is_packed(old_bits) else memory_order(_shards.local(param))
+    order = order_of(state, param) if is_packed(old_bits) else memory_order(_shards.local(param))
     slots = [slot for slot in rule.slots if state.get(slot.name) is not None]
     # torch's SGD counts nothing: all that matters to it is whether the buffer has begun.
-    result = _without_arrays(param, bits, tuple(order), state.get("step", float(bool(slots))))
+    result = _without_arrays(param, bits, order, state.get("step", float(bool(slots))))
     for slot in slots:
         array = state[slot.name].detach()
         array = array.to_dense() if array.is_sparse else array
         flat = kernel_view(array, param, old_bits, order).to(param.device).reshape(-1)
         flat_bits = old_bits if is_packed(old_bits) else 32
         flat = flat.to(flat_dtype(flat_bits)).contiguous()
-        flat = convert_flat(flat, flat_bits, bits, local_size(param), slot)
+        flat = convert_flat(flat, flat_bits, bits, local_size(param), slot.signed)
         result[slot.name] = _stored(flat, param, bits, order)
     return result
+
+
+def is_counter_for(step: object, param: Tensor) -> bool:
+    """Other code may have set it: ZeroRedundancyOptimizer, for one, moves it to the CPU."""
+    return (
+        type(step) is Tensor
+        and step.dtype is torch.float32
+        and step.get_device() == param.get_device()
+    )
 
 
 def complete(state: State, param: Tensor, rule: Rule, group: Group) -> None:
@@ -125,7 +142,7 @@ def complete(state: State, param: Tensor, rule: Rule, group: Group) -> None:
     bits = group["state_bits"]
     if not state:
         state.update(_without_arrays(param, bits, memory_order(_shards.local(param)), 0.0))
-    elif state.get("bits", 32) != bits or "step" not in state:
+    elif state.get("bits", 32) != bits or not is_counter_for(state.get("step"), param):
         replacement = converted(state, param, rule, bits)
         for key in ("bits", "shape", "order"):
             state.pop(key, None)
@@ -133,6 +150,6 @@ def complete(state: State, param: Tensor, rule: Rule, group: Group) -> None:
     for slot in rule.active_slots(group):
         if state.get(slot.name) is None:
             flat = new_flat(slot, group, local_size(param), param.device)
-            state[slot.name] = _stored(flat, param, bits, state.get("order", ()))
+            state[slot.name] = _stored(flat, param, bits, order_of(state, param))
             if slot.restarts_count:
                 state["step"].zero_()

@@ -1,7 +1,11 @@
-"""Packets are flat uint8 tensors, and `codec` is "onebit" or the name of a float dtype."""
+"""Packets are flat uint8 tensors, and `codec` names their format: "onebit", "rotated1", "qsgd4",
+"topk3", "float32" and so on. The random formats draw on torch's generator, and take no key."""
 
 import torch
 from torch import Tensor
+
+from scrimp.reference._blocks import DECODERS as _DECODERS
+from scrimp.reference._blocks import ENCODERS as _ENCODERS
 
 BLOCK = 256
 _SIGN_BYTES = BLOCK // 8
@@ -14,6 +18,14 @@ def _blocks(flat: Tensor) -> Tensor:
 
 def _bit_numbers(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def _family(codec: str) -> str:
+    return codec.rstrip("0123456789")
+
+
+def _width(codec: str) -> int:
+    return int(codec[len(_family(codec)) :])
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,6 +48,9 @@ def encode(x: Tensor, residual: Tensor | None, codec: str) -> Tensor:
         bits = is_high.view(-1, _SIGN_BYTES, 8).to(torch.uint8) << _bit_numbers(x)
         packet = torch.cat([bits.sum(2, dtype=torch.uint8), means.view(torch.uint8)], 1).view(-1)
         decoded = torch.where(is_high, means[:, 1:], means[:, :1]).view(-1)[: x.numel()]
+    elif _family(codec) in _ENCODERS:
+        packet = _ENCODERS[_family(codec)](_blocks(total), _width(codec)).view(-1)
+        decoded = decode(packet, x.numel(), codec)
     else:
         decoded = total.to(getattr(torch, codec), copy=True)
         packet = decoded.view(torch.uint8)
@@ -46,6 +61,8 @@ def encode(x: Tensor, residual: Tensor | None, codec: str) -> Tensor:
 
 def decode(packet: Tensor, size: int, codec: str) -> Tensor:
     """The `size` fp32 elements of a packet."""
+    if _family(codec) in _DECODERS:
+        return _DECODERS[_family(codec)](packet, _width(codec)).view(-1)[:size]
     if codec != "onebit":
         return packet.clone().view(getattr(torch, codec)).float()
     records = packet.view(-1, _SIGN_BYTES + 8)

@@ -1,0 +1,96 @@
+"""What compression and small state cost in accuracy, as means over paired seeds."""
+
+import argparse
+import importlib.util
+import statistics
+from pathlib import Path
+
+from bench.convergence import finetune, images, optimizers, words
+from bench.convergence.runs import Result, Settings
+from bench.data import FASHION_MNIST
+from scrimp.bench.report import Row, positive
+
+_SUITES = {
+    "mlp": images.mlp,
+    "convnet": images.convnet,
+    "transformer": words.plain,
+    "transformer-clipped": words.clipped,
+    "distilgpt2": finetune.distilgpt2,
+    "optimizers": optimizers.compare,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
+    parser.add_argument("--seeds", type=positive, default=3, help="distilgpt2 always takes one")
+    parser.add_argument("--steps", type=positive, help="by default, each suite's own")
+    parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="training loss against bytes")
+
+
+def _check_needs(arguments: argparse.Namespace) -> None:
+    has_images = any(arguments.fashion_mnist.glob("*-ubyte.gz"))
+    if {"mlp", "convnet"} & set(arguments.suites) and not has_images:
+        raise SystemExit(
+            f"{arguments.fashion_mnist} holds no Fashion-MNIST; install Debian's "
+            "dataset-fashion-mnist, or name its folder with --fashion-mnist"
+        )
+    for module, is_needed in (
+        ("transformers", "distilgpt2" in arguments.suites),
+        ("matplotlib", arguments.plot),
+    ):
+        if is_needed and not importlib.util.find_spec(module):
+            raise SystemExit(f"this run needs {module}; pip install it")
+    if arguments.plot and not arguments.plot.parent.is_dir():
+        raise SystemExit(f"cannot write {arguments.plot}; name a file in an existing folder")
+    if arguments.plot and arguments.suites == ["optimizers"]:
+        raise SystemExit("the optimizers suite sends no bytes, so there is nothing to plot")
+
+
+def run(arguments: argparse.Namespace) -> list[Row]:
+    _check_needs(arguments)
+    settings = Settings(arguments.device, arguments.seeds, arguments.steps, arguments.fashion_mnist)
+    results = {suite: _SUITES[suite](settings) for suite in arguments.suites}
+    if arguments.plot:
+        _plot(
+            {suite: runs for suite, runs in results.items() if suite != "optimizers"},
+            arguments.plot,
+        )
+    return [row for suite, runs in results.items() for row in _rows(suite, runs)]
+
+
+def _rows(suite: str, runs: dict[str, list[Result]]) -> list[Row]:
+    """Each run against the first: a loss in percent of it, and an accuracy in points."""
+    means = {name: statistics.mean(r["score"] for r in seeds) for name, seeds in runs.items()}
+    first, is_accuracy = next(iter(means.values())), suite in ("mlp", "convnet")
+    return [
+        {
+            "suite": suite,
+            "run": name,
+            "accuracy, %" if is_accuracy else "validation loss": mean,
+            "against the first": f"{mean - first:+.2f}"
+            if is_accuracy
+            else f"{mean / first - 1:+.2%}",
+            "MB sent by a rank": runs[name][0]["bytes"] / 1e6 or None,
+            "seeds": " ".join(f"{result['score']:.4g}" for result in runs[name]),
+        }
+        for name, mean in means.items()
+    ]
+
+
+def _plot(results: dict[str, dict[str, list[Result]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6 * len(results), 4.2), layout="constrained")
+    for number, (suite, runs) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(1, len(results), number)
+        for name, seeds in runs.items():
+            losses = [
+                statistics.mean(point) for point in zip(*(r["curve"] for r in seeds), strict=True)
+            ]
+            sent = [seeds[0]["bytes"] / 1e6 * (i + 1) / len(losses) for i in range(len(losses))]
+            axes.semilogx(sent, losses, label=name)
+        axes.set(title=suite, xlabel="MB sent by a rank", ylabel="training loss")
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    figure.savefig(path, dpi=110)

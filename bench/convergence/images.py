@@ -1,0 +1,77 @@
+"""Fashion-MNIST on four ranks."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import scrimp
+from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.data import load_fashion_mnist
+from bench.models import convolutional, perceptron, warm_up_and_decay
+from bench.ranks import require_identical_replicas
+from scrimp.codecs import Exact, OneBit
+from scrimp.distributed import ShardedOptimizer
+
+_EXCHANGES: dict[str, dict[str, Any]] = {
+    "Exact": {"codec": Exact()},
+    "default": {},
+    "OneBit": {"codec": OneBit()},
+    "OneBit, no residual": {"codec": OneBit(), "error_feedback": False},
+}
+_load = functools.cache(load_fashion_mnist)
+
+
+def mlp(settings: Settings) -> dict[str, list[Result]]:
+    return on_each_seed(_train_mlp, settings, _EXCHANGES)
+
+
+def convnet(settings: Settings) -> dict[str, list[Result]]:
+    return on_each_seed(_train_convnet, settings, ("Exact", "default"))
+
+
+def _train_mlp(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
+    torch.manual_seed(seed)
+    model = perceptron((784, 256, 256, 10), nn.ReLU).to(device)
+    optimizer = ShardedOptimizer(
+        model.parameters(), scrimp.optim.Adagrad, lr=0.01, momentum=0.9, **_EXCHANGES[name]
+    )
+    return _train(model, optimizer, settings, device, rows=64)
+
+
+def _train_convnet(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
+    torch.manual_seed(seed)
+    model = convolutional().to(device)
+    optimizer = ShardedOptimizer(
+        model.parameters(), scrimp.optim.SGD, lr=0.05, momentum=0.9, **_EXCHANGES[name]
+    )
+    return _train(model, optimizer, settings, device, rows=32)
+
+
+def _train(
+    model: nn.Module,
+    optimizer: ShardedOptimizer,
+    settings: Settings,
+    device: torch.device,
+    rows: int,
+) -> Result:
+    images, labels = (t.to(device) for t in _load(settings.fashion_mnist, "train"))
+    steps, losses = settings.steps or 1000, []
+    schedule = warm_up_and_decay(optimizer, steps)
+    for _ in range(steps):
+        chosen = torch.randint(len(images), (dist.get_world_size(), rows))[dist.get_rank()]
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(images[chosen]), labels[chosen])
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+    require_identical_replicas(model)
+    images, labels = (t.to(device) for t in _load(settings.fashion_mnist, "t10k"))
+    with torch.no_grad():
+        guesses = torch.cat([model(part).argmax(1) for part in images.split(500)])
+    return result(
+        100 * float((guesses == labels).float().mean()), optimizer.stats()["bytes_sent"], losses
+    )

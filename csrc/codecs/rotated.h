@@ -1,0 +1,59 @@
+// Random signs and a Hadamard transform make a block look Gaussian. It is then quantized on an
+// even grid, and scaled so that the decoded block is right on average (Vargaftik et al.'s DRIVE
+// and EDEN). A block is its bit planes, then one word: the scale in the high half, as an fp32 cut
+// to 8 bits of mantissa and no sign, and the seed of the signs in the low half.
+#pragma once
+
+#include <math.h>
+
+#include "codecs/planes.h"
+#include "core/random.h"
+
+namespace scrimp::SCRIMP_TARGET::rotated {
+
+// Multiplies by `scale` and by the random signs.
+SCRIMP_DEVICE Vec flip(Vec x, float scale, uint32_t seed, int part) {
+  const Bits mixed = element_numbers(part) * 0x9e3779b9u + (seed + 1) * 0x7feb352du;
+  const Bits sign = (mixed ^ mixed >> 15) * 0x846ca68bu & 0x80000000u;
+  return from_bits(bits_of(x * scale) ^ sign);
+}
+
+// The transform of half-integers is exact, so every back end gets the same bits.
+SCRIMP_DEVICE void rotate_back(Tile& levels, uint32_t word) {
+  const float scale = __builtin_bit_cast(float, word >> 16 << 15);
+  hadamard(levels);
+  SCRIMP_FOR_PARTS (i) levels.part[i] = flip(levels.part[i], scale, word & 0xffffu, i);
+}
+
+SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, bool wants_decoded, int bits,
+                          const Noise& noise, uint8_t* record) {
+  float squares = tile_sum(x, [](Vec v) { return v * v; });
+  // Far from 1 the squares overflow or vanish, so work on a multiple.
+  const float boost = squares > 1e24f ? 0x1p-80f : squares < 1e-24f ? 0x1p80f : 1.f;
+  if (boost != 1.f) squares = tile_sum(x, [=](Vec v) { return (v * boost) * (v * boost); });
+  const bool is_zero = squares < 1e-36f;
+
+  // Max's least-squares spacing of an even grid, in standard deviations.
+  const float spacing = bits == 4 ? 0.3352f : bits == 2 ? 0.9957f : 1.5958f;
+  const float step = spacing * sqrtf(squares), inverse = is_zero ? 0.f : 1.f / step;
+  const uint32_t seed = noise.word() & 0xffffu;
+  Tile turned;
+  SCRIMP_FOR_PARTS (i) turned.part[i] = flip(x.part[i] * boost, inverse, seed, i);
+  hadamard(turned);
+  planes::store(turned, decoded, bits, record);
+
+  SCRIMP_FOR_PARTS (i) turned.part[i] *= decoded.part[i];
+  const float overlap = tile_sum(turned, [](Vec v) { return v; });
+  const float scale = is_zero ? 0.f : step / (spacing * spacing * overlap) / boost;
+  const uint32_t rounded = (__builtin_bit_cast(uint32_t, scale) + 0x4000u) >> 15 << 16;
+  const uint32_t word = (is_finite(scale) ? rounded : 0xff800000u) | seed;
+  if (is_leader()) write(record + bits * planes::kPlaneBytes, word);
+  if (wants_decoded) rotate_back(decoded, word);
+}
+
+SCRIMP_DEVICE void decode(Tile& x, int bits, const uint8_t* record) {
+  planes::load(x, bits, record);
+  rotate_back(x, read<uint32_t>(record + bits * planes::kPlaneBytes));
+}
+
+}  // namespace scrimp::SCRIMP_TARGET::rotated

@@ -1,0 +1,141 @@
+"""The codecs that have kernels. All work on blocks of 256 elements."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from scrimp import _ops
+from scrimp._ops import BLOCK, block_count
+from scrimp.codecs._codec import Codec
+
+_PLANE_BYTES = BLOCK // 8
+_FLOAT_FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+# An unbiased codec's loss is nearly as large as its input. Sent all at once it would swamp the
+# next gradient; spread over several steps it still cancels, and adds little noise to each.
+_GRADUAL_SHARE = 0.3
+
+
+class KernelCodec(Codec):
+    """A codec whose `packet_format` the kernels know, so that they can fuse it with a step."""
+
+    @abstractmethod
+    def packet_format(self, dtype: torch.dtype) -> str: ...
+
+    def compress(self, x: Tensor, key: int) -> Tensor:
+        return self.encode(x, key=key).data
+
+    def decompress(self, data: Tensor, size: int) -> Tensor:
+        output = data.new_empty(size, dtype=torch.float32)
+        _ops.decode([data], [output], self.packet_format(torch.float32))
+        return output
+
+    def _write(self, call: _ops.EncodeCall) -> None:
+        _ops.encode(call, self.packet_format(call.inputs[0].dtype))
+
+    def _for_kernels(
+        self, packets: list[Tensor], sizes: list[int], dtype: torch.dtype
+    ) -> tuple[list[Tensor], str]:
+        return packets, self.packet_format(dtype)
+
+
+@dataclass(frozen=True)
+class Exact(KernelCodec):
+    """No compression: the elements travel in their own dtype."""
+
+    lossless = True
+    is_random = False
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        return _FLOAT_FORMATS[dtype]
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        return size * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class OneBit(KernelCodec):
+    """Seide et al.'s 1-bit quantizer, at 1.25 bits an element.
+
+    An element sends only whether it is negative. In each block the negative elements decode to
+    their mean, and the others to theirs. Training needs the residual.
+    """
+
+    is_random = False
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        return "onebit"
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        return block_count(size) * (_PLANE_BYTES + 8)
+
+
+@dataclass(frozen=True)
+class Rotated(KernelCodec):
+    """A random rotation of each block, then 1, 2 or 4 `bits` an element, plus an eighth of a bit.
+
+    It is right on average unless a few elements dominate a block. The residual repays that bias.
+    """
+
+    bits: int = 1
+    residual_share = _GRADUAL_SHARE
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or self.bits not in (1, 2, 4):
+            raise ValueError(f"Rotated got bits={self.bits!r}; choose 1, 2 or 4")
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        return f"rotated{self.bits}"
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        return block_count(size) * (self.bits * _PLANE_BYTES + 4)
+
+
+@dataclass(frozen=True)
+class QSGD(KernelCodec):
+    """Rounds at random to 2^bits - 1 even levels that reach the block's largest magnitude.
+
+    It is right on average, and takes 2 to 8 `bits` an element, plus an eighth of a bit.
+    """
+
+    bits: int = 4
+    residual_share = _GRADUAL_SHARE
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or not 2 <= self.bits <= 8:
+            raise ValueError(f"QSGD got bits={self.bits!r}; choose from 2 to 8")
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        return f"qsgd{self.bits}"
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        return block_count(size) * (self.bits * _PLANE_BYTES + 4)
+
+
+@dataclass(frozen=True)
+class TopK(KernelCodec):
+    """Keeps the largest magnitudes of each block, at 5 bytes each: `ratio` of 256, rounded up.
+
+    Training needs the residual.
+    """
+
+    ratio: float = 0.01
+    is_random = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.ratio, Real) and 0 < float(self.ratio) <= 1):
+            raise ValueError(f"TopK got ratio={self.ratio!r}; choose one above 0, up to 1")
+
+    @property
+    def kept(self) -> int:
+        """How many elements of a block are sent."""
+        return math.ceil(self.ratio * BLOCK)
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        return f"topk{self.kept}"
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        return block_count(size) * 4 * (self.kept + (self.kept + 3) // 4)

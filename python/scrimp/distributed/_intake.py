@@ -1,0 +1,76 @@
+"""Takes in a step's gradients, and has the ranks vote on whether the step is taken."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scrimp import _ops
+from scrimp.distributed._agreement import agree
+from scrimp.distributed._exchange import Exchange
+
+
+@dataclass
+class Verdict:
+    is_finite: bool
+    is_own_finite: bool
+    used: set[int]
+    """The parameters that any rank has a gradient for."""
+    group_squares: dict[int, float]
+    """This rank's sum of squared gradients, for each group."""
+
+
+class Intake:
+    def __init__(self, exchange: Exchange, device: torch.device) -> None:
+        self.exchange, self.device = exchange, device
+        self.present: set[int] = set()
+        self._squares: list[tuple[int, float, Tensor]] = []
+
+    def take(self, gradients: Mapping[int, Tensor], scale: float) -> None:
+        """Offers members' gradients to the exchange."""
+        members = self.exchange.ledger.members
+        flats = {number: members[number].flat(gradient) for number, gradient in gradients.items()}
+        self.take_flat(flats, {number: members[number].group for number in flats}, scale)
+
+    def take_flat(
+        self, flats: Mapping[int, Tensor], groups: Mapping[int, int], scale: float
+    ) -> None:
+        by_group: dict[int, list[Tensor]] = {}
+        for number, flat in flats.items():
+            by_group.setdefault(groups[number], []).append(flat)
+        for group, tensors in by_group.items():
+            self._squares.append((group, scale, _ops.sum_squares(tensors, self.device)))
+        self.exchange.offers |= {number: (flat, scale) for number, flat in flats.items()}
+        self.present |= flats.keys()
+
+    def take_missing(self, numbers: Collection[int]) -> None:
+        self.exchange.offers = dict.fromkeys(numbers) | self.exchange.offers
+
+    def vote(
+        self, count: int, facts: list[str], error: Exception | None, *, found_inf: bool = False
+    ) -> Verdict:
+        """Waits for the device and the other ranks. On any rank's error, the step is abandoned."""
+        (entries, self._squares), (present, self.present) = (
+            (self._squares, []),
+            (self.present, set()),
+        )
+        values = torch.stack([total for *_, total in entries]).tolist() if entries else []
+        squares: dict[int, float] = {}
+        for (group, scale, _), value in zip(entries, values, strict=True):
+            squares[group] = squares.get(group, 0.0) + value * scale**2
+        is_finite = math.isfinite(sum(squares.values())) and not found_inf
+        flags = bytes([not is_finite, *(number in present for number in range(count))])
+        try:
+            any_bad, *is_used = agree(self.exchange.link, self.device, facts, error, flags)
+        except Exception:
+            self.exchange.abandon()
+            raise
+        if any_bad:
+            self.exchange.skips += 1
+            self.exchange.abandon()
+        else:
+            self.exchange.gradient_squares = sum(squares.values())
+        used = {number for number, flag in enumerate(is_used) if flag}
+        return Verdict(not any_bad, is_finite, used, squares)

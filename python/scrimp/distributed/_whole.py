@@ -1,0 +1,168 @@
+"""The state of all ranks as one checkpoint, which fits any world size and a plain optimizer.
+
+"state" and "param_groups" are a plain optimizer's. "pending" holds the counts and, for each
+parameter, the mean of the ranks' residuals and the owners' residuals by element.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scrimp._layout import unflatten_like
+from scrimp.distributed import _saving
+from scrimp.distributed._exchange import Exchange
+from scrimp.distributed._ledger import Member
+from scrimp.distributed._saving import RESIDUALS, Extras, part_name
+from scrimp.distributed._stripes import Piece, cut_classes
+from scrimp.optim._checkpoint import StateDict, by_number, require_readable_version
+from scrimp.optim._state import State, convert_flat
+
+
+def record_text(state_dict: StateDict) -> str | None:
+    """The record, if this is one rank's part. An optimizer's stands in its first group."""
+    text: str | None = (state_dict.get("param_groups") or [state_dict])[0].get("exchange")
+    return text
+
+
+def merge_state_dicts(parts: Sequence[StateDict]) -> StateDict:
+    """What `full_state_dict()` would have returned, from every rank's `state_dict()`.
+
+    It needs no process group, so a run can resume from its ranks' files at another world size.
+    """
+    texts = {record_text(part) for part in parts}
+    if len(texts) != 1 or None in texts:
+        raise ValueError(f"got {len(parts)} state dicts that are not parts of one checkpoint")
+    ranks = _saving.read_record(str(texts.pop()))["world_size"]
+    found = sorted(name for part in parts for name in part["part"])
+    if found != sorted(part_name(rank, ranks) for rank in range(ranks)):
+        raise ValueError(f"got the parts of {found}; pass that of each of the {ranks} ranks once")
+    by_name = {name: part for part in parts for name in part["part"]}
+    return assemble({rank: by_name[part_name(rank, ranks)] for rank in range(ranks)}, lambda t: t)
+
+
+@torch.no_grad()
+def assemble(parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tensor]) -> StateDict:
+    """From the parts at hand, by rank. `add_others` adds to a tensor what the other ranks have."""
+    first = next(iter(parts.values()))
+    record = _saving.read_record(str(record_text(first)))
+    ranks = record["world_size"]
+    likes = {
+        number: torch.empty(
+            facts["shape"],
+            dtype=torch.complex64 if facts["complex"] else torch.float32,
+            device="meta",
+        )
+        for number, facts in record["params"].items()
+    }
+    pieces: dict[tuple[int, int], list[Piece]] = {}
+    for placement in record["placements"]:
+        sizes = [{number: likes[number].nbytes // 4 for number in same} for same in placement]
+        for bucket in cut_classes(sizes, ranks, record["bucket_size"]):
+            for piece in bucket:
+                pieces.setdefault((piece.param, piece.owner), []).append(piece)
+
+    def whole(number: int, name: str, arrays: Mapping[int, Any], bits: int) -> Any:
+        example, like = next(iter(arrays.values())), likes[number]
+        if not isinstance(example, Tensor) or example.dim() != 1:
+            return example.to("cpu", copy=True) if isinstance(example, Tensor) else example
+        flat = example.new_zeros(like.nbytes // 4, dtype=torch.float32)
+        for rank, array in arrays.items():
+            if name == "residual":
+                flat.add_(array.to(flat), alpha=1 / ranks)
+                continue
+            owned = pieces.get((number, rank), [])
+            array = (
+                convert_flat(array, bits, 32, sum(p.size for p in owned), name in record["signed"])
+                if bits < 16
+                else array
+            )
+            for piece in owned:
+                flat[piece.span] = array[piece.owned_span]
+        shaped = unflatten_like(
+            add_others(flat).cpu(), like, tuple(record["params"][number]["order"])
+        )
+        return torch.view_as_complex(shaped) if like.is_complex() else shaped
+
+    states, pending = {}, {}
+    for number in sorted(likes):
+        own = {rank: part["state"][number][part_name(rank, ranks)] for rank, part in parts.items()}
+        example = next(iter(own.values()))
+        pending[number] = {"step": example["step"]}
+        for name in RESIDUALS:
+            if name in example:
+                pending[number][name] = whole(
+                    number, name, {r: s[name] for r, s in own.items()}, 32
+                )
+        plain = {rank: state.get("inner", state) for rank, state in own.items()}
+        names = example.get("inner", example.keys() - {*RESIDUALS, "step", "bits"})
+        bits = example.get("bits", 32)
+        states[number] = {
+            n: whole(number, n, {r: s[n] for r, s in plain.items()}, bits) for n in sorted(names)
+        }
+        if "bits" in example:
+            states[number]["step"] = torch.tensor(float(example["step"]), dtype=torch.float32)
+    counts = {key: record[key] for key in ("format_version", "steps", "skipped_steps", "last_clip")}
+    result: StateDict = {"state": states, "pending": counts | {"params": pending}}
+    if "param_groups" in first:
+        result["param_groups"] = [
+            {k: v for k, v in g.items() if k != "exchange"} for g in first["param_groups"]
+        ]
+    return result
+
+
+def restore(
+    exchange: Exchange,
+    extras: Extras,
+    states: Mapping[int, State],
+    pending: Mapping[str, Any],
+    new_member: Callable[[int], Member],
+) -> Exchange:
+    """This rank's share of a whole checkpoint. Every rank takes on the mean residual."""
+    require_readable_version(pending.get("format_version", 1), _saving.FORMAT_VERSION)
+    new = _saving.successor(exchange, exchange.ledger.bucket_size, pending)
+    owed = by_number(pending.get("params", {}))
+    new.ledger.place_new(
+        [new_member(n) for n in sorted({*exchange.ledger.members, *states, *owed})]
+    )
+    for number, member in new.ledger.members.items():
+        corrections = dict(owed.get(number, {}))
+        count = corrections.pop("step", None)
+        if not states.get(number) and count is None:
+            new.ledger.complete(member)
+            extras.complete(member)
+            continue
+        state = {
+            name: _share(name, value, member) for name, value in states.get(number, {}).items()
+        }
+        saved = extras.from_plain(state, count)
+        saved |= {
+            name: torch.zeros(size) for name, size in new.ledger.residual_sizes(member).items()
+        }
+        saved |= {name: _share(name, value, member) for name, value in corrections.items()}
+        _saving.restore_member(new.ledger, member, saved, extras)
+    return new
+
+
+def _share(name: str, value: Any, member: Member) -> Any:
+    """What this rank keeps of a value that may cover the whole parameter."""
+    if name in ("bits", "shape"):
+        raise ValueError("the checkpoint has small state; load its optimizer's export_state_dict()")
+    if (
+        not isinstance(value, Tensor)
+        or name in _NOT_BY_ELEMENT
+        or value.dim() == 0 < member.param.dim()
+    ):
+        return value
+    if value.shape != member.param.shape:
+        raise ValueError(
+            f"the checkpoint's {name} for parameter {member.number} has shape "
+            f"{tuple(value.shape)}, but the parameter has {tuple(member.param.shape)}"
+        )
+    flat = member.flat(value.to_dense()).float()
+    return flat if name == "residual" else member.own_part(flat)
+
+
+# For a parameter with no dimensions, only the name tells these from state that has its shape.
+_NOT_BY_ELEMENT = ("step", "mu_product", "eta", "mu", "basis")
