@@ -14,6 +14,7 @@ VOCABULARY = 1024
 CONTEXT = 32
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
+_PIXEL_MEAN, _PIXEL_DEVIATION = 0.286, 0.353
 _MOST_TEXT_BYTES = 64 << 20
 _PASSAGE = 8 * (CONTEXT + 1)
 _HELD_OUT = 10
@@ -68,10 +69,11 @@ def load_text(path: Path | None = None) -> Text:
 
 
 def load_fashion_mnist(folder: Path, part: str) -> tuple[Tensor, Tensor]:
-    """Xiao, Rasul and Vollgraf's images as flat rows in [0, 1], and their labels."""
+    """Xiao, Rasul and Vollgraf's images as flat standardised rows, and their labels."""
 
     def read(name: str, header_bytes: int) -> Tensor:
         raw = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
         return torch.frombuffer(bytearray(raw[header_bytes:]), dtype=torch.uint8)
 
-    return read("images-idx3", 16).view(-1, 28 * 28) / 255, read("labels-idx1", 8).long()
+    pixels = read("images-idx3", 16).view(-1, 28 * 28) / 255
+    return pixels.sub_(_PIXEL_MEAN).div_(_PIXEL_DEVIATION), read("labels-idx1", 8).long()

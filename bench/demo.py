@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,20 +15,21 @@ from bench.data import Text, load_text
 from bench.models import Transformer, warm_up_and_decay
 from bench.ranks import join_group, require_identical_replicas
 from scrimp.bench.report import Row, positive, table
-from scrimp.codecs import Codec, Exact, OneBit
+from scrimp.codecs import Exact
 
 _ROWS_PER_RANK = 16
+_RUNS: dict[str, dict[str, Any]] = {"exact": {"codec": Exact()}, "1-bit": {}}
 
 
-def train(codec: Codec, text: Text, steps: int, device: torch.device) -> Row:
+def train(name: str, options: dict[str, Any], text: Text, steps: int, device: torch.device) -> Row:
     torch.manual_seed(0)
-    model = Transformer(width=128).to(device)
+    model = Transformer().to(device)
     optimizer = scrimp.distributed.ShardedOptimizer(
-        model.parameters(), scrimp.optim.Adagrad, codec=codec, lr=3e-3, momentum=0.9
+        model.parameters(), scrimp.optim.AdamW, lr=5e-3, betas=(0.9, 0.95), **options
     )
     schedule = warm_up_and_decay(optimizer, steps)
     generator = torch.Generator().manual_seed(dist.get_rank())
-    progress = tqdm(range(steps), f"{codec!r:8}", disable=dist.get_rank() != 0, mininterval=0.5)
+    progress = tqdm(range(steps), name, disable=dist.get_rank() != 0, mininterval=0.5)
     start = time.perf_counter()
     for _ in progress:
         optimizer.zero_grad()
@@ -39,7 +41,7 @@ def train(codec: Codec, text: Text, steps: int, device: torch.device) -> Row:
     elapsed = time.perf_counter() - start
     require_identical_replicas(model)
     return {
-        "traffic": repr(codec),
+        "traffic": name,
         "validation loss": model.mean_loss(text.validation),
         "MB sent by a rank": optimizer.stats()["bytes_sent"] / 1e6,
         "ms a step": 1e3 * elapsed / steps,
@@ -51,7 +53,7 @@ def main() -> None:
         "torchrun --nproc-per-node 2 -m bench.demo", description=__doc__
     )
     parser.add_argument("--text", type=Path, help="default: Python's standard library")
-    parser.add_argument("--steps", type=positive, default=1500)
+    parser.add_argument("--steps", type=positive, default=2400)
     arguments = parser.parse_args()
     if "RANK" not in os.environ:
         parser.error("start it with `make demo`, or with torchrun")
@@ -64,7 +66,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         source = arguments.text or "Python's standard library"
         print(f"Training a transformer on {source}: {dist.get_world_size()} ranks, on {kind}")
-    rows = [train(codec, text, arguments.steps, device) for codec in (Exact(), OneBit())]
+    rows = [train(name, options, text, arguments.steps, device) for name, options in _RUNS.items()]
     if dist.get_rank() == 0:
         print(f"\n{table(rows)}\n\nRanks on one machine have a fast link. For a slow one, see")
         print("`python -m bench link`.")

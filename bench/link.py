@@ -3,6 +3,7 @@
 import argparse
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,22 @@ from scrimp.codecs import Exact, OneBit
 from scrimp.distributed import ShardedOptimizer
 
 _ALONE = "no-traffic"
-_CONTENDERS = ("ddp", "ddp-fp16", "ddp-powersgd", "scrimp-exact", "scrimp-onebit")
+_CONTENDERS = (
+    "ddp",
+    "ddp-fp16",
+    "ddp-powersgd",
+    "scrimp-exact",
+    "scrimp-onebit",
+    "scrimp-default",
+    "scrimp-overlap",
+    "ddp-compress",
+)
+_SHARDED: dict[str, dict[str, Any]] = {
+    "scrimp-exact": {"codec": Exact()},
+    "scrimp-onebit": {"codec": OneBit()},
+    "scrimp-default": {},
+    "scrimp-overlap": {"overlap": True},
+}
 # DDP regroups its buckets after a step, and PowerSGD starts after two.
 _WARM_UP_STEPS = 3
 _LR, _MOMENTUM = 1e-4, 0.9
@@ -46,10 +62,9 @@ def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Opti
     """Every contender gets the same fused Adagrad with momentum."""
     torch.manual_seed(0)
     model: nn.Module = perceptron(PAPER_WIDTHS, nn.Sigmoid).to(device)
-    if name.startswith("scrimp"):
-        codec = OneBit() if name == "scrimp-onebit" else Exact()
+    if name in _SHARDED:
         return model, ShardedOptimizer(
-            model.parameters(), scrimp.optim.Adagrad, codec=codec, lr=_LR, momentum=_MOMENTUM
+            model.parameters(), scrimp.optim.Adagrad, lr=_LR, momentum=_MOMENTUM, **_SHARDED[name]
         )
     if name == "ddp-powersgd":
         # With several buckets this hook can hang on gloo.
@@ -62,6 +77,8 @@ def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Opti
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         if name == "ddp-fp16":
             model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        elif name == "ddp-compress":
+            scrimp.distributed.compress(model)
     return model, scrimp.optim.Adagrad(model.parameters(), lr=_LR, momentum=_MOMENTUM)
 
 

@@ -12,7 +12,6 @@ import torch
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
 from scrimp.bench.workload import DEFAULT_SIZE, gpt2_tensors
-from scrimp.codecs import OneBit
 from scrimp.distributed import ShardedOptimizer
 from scrimp.optim import AdamW
 
@@ -22,7 +21,7 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "AdamW, clipping": partial(AdamW, max_grad_norm=1.0),
     "AdamW, 8 bits": partial(AdamW, state_bits=8),
     "AdamW, 4 bits": partial(AdamW, state_bits=4),
-    "ShardedOptimizer, 2 ranks": partial(ShardedOptimizer, optimizer_class=AdamW, codec=OneBit()),
+    "ShardedOptimizer, 2 ranks": partial(ShardedOptimizer, optimizer_class=AdamW),
 }
 
 

@@ -14,9 +14,17 @@ from torch.multiprocessing.spawn import start_processes
 Result = TypeVar("Result")
 
 
+def share_cores() -> None:
+    """Stops gloo's threads from preempting a thread that holds their lock, and then spinning."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def join_group(kind: str, rank: int, ranks: int, init_method: str = "env://") -> torch.device:
     """Starts torch.distributed, and returns this rank's device."""
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    cores = len(os.sched_getaffinity(0))
+    torch.set_num_threads(max(1, cores // ranks))
+    if ranks > cores:
+        share_cores()
     device, backend = torch.device(kind), "gloo"
     if kind == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())

@@ -36,7 +36,7 @@ def _train_mlp(device: torch.device, settings: Settings, name: str, seed: int) -
     torch.manual_seed(seed)
     model = perceptron((784, 256, 256, 10), nn.ReLU).to(device)
     optimizer = ShardedOptimizer(
-        model.parameters(), scrimp.optim.Adagrad, lr=0.01, momentum=0.9, **_EXCHANGES[name]
+        model.parameters(), scrimp.optim.Adagrad, lr=0.006, momentum=0.5, **_EXCHANGES[name]
     )
     return _train(model, optimizer, settings, device, rows=64)
 

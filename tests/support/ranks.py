@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bench.ranks import share_cores
 from tests.support import backends
 
 _DEADLINE_SECONDS = 120
@@ -20,6 +21,7 @@ multiprocessing.set_forkserver_preload(["scrimp", "torch.distributed.fsdp", "pyt
 
 def _main(rank, ranks, folder, backend, transport, work, arguments):
     torch.set_num_threads(1)
+    share_cores()
     torch.manual_seed(0)
     timeout = datetime.timedelta(seconds=_DEADLINE_SECONDS / 2)
     dist.init_process_group(transport, f"file://{folder}/store", timeout, ranks, rank)

@@ -1,0 +1,97 @@
+"""The commands run and report. What they measure is never judged here."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench.data import FASHION_MNIST, load_text
+from scrimp.bench.__main__ import CASES
+from tests.support.backends import ROOT, missing
+
+
+def python(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+
+
+def results(tmp_path, *arguments):
+    finished = python(*arguments, "--json", tmp_path / "results.json")
+    assert finished.returncode == 0, finished.stderr
+    document = json.loads((tmp_path / "results.json").read_text())
+    assert document["machine"]["torch"] == torch.__version__ and "-----" in finished.stdout
+    return document["results"]
+
+
+def test_every_microbenchmark_checks_and_times_its_kernel(tmp_path):
+    rows = results(tmp_path, "scrimp.bench", "--sizes", "5000", "--rounds", "1", "--no-peers")
+    assert [row["op"] for row in rows] == list(CASES)
+    assert all(row["ms"] > 0 and row["x floor"] > 0 for row in rows)
+
+
+def test_a_size_beyond_memory_is_refused():
+    finished = python("scrimp.bench", "--sizes", "1e13")
+    assert finished.returncode == 2 and "choose a smaller one" in finished.stderr
+
+
+def test_convergence(tmp_path):
+    if not FASHION_MNIST.exists():
+        missing("Debian's dataset-fashion-mnist")
+    options = (
+        "--suites",
+        "convnet",
+        "--seeds",
+        "1",
+        "--steps",
+        "30",
+        "--plot",
+        tmp_path / "plot.png",
+    )
+    exact, default = results(tmp_path, "bench", "convergence", *options)
+    assert min(exact["accuracy, %"], default["accuracy, %"]) > 40
+    assert exact["MB sent by a rank"] > 20 * default["MB sent by a rank"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace needs root")
+def test_linux_counts_the_bytes_on_the_link(tmp_path):
+    options = "--rows", "8", "--rounds", "1", "--contenders", "scrimp-default"
+    _, default = results(tmp_path, "bench", "link", *options)
+    assert default["MB a step"] == pytest.approx(2 * 45.1 * 36 / 256, rel=0.02)
+
+
+def test_the_demo():
+    launch = (
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+    )
+    finished = python(
+        *launch, "-m", "bench.demo", "--steps", 20, "--text", ROOT / "docs/distributed.md"
+    )
+    assert finished.returncode == 0, finished.stderr
+    rows = {line.split()[0]: line.split()[1:] for line in finished.stdout.splitlines() if line}
+    assert float(rows["exact"][1]) > 20 * float(rows["1-bit"][1]) and float(rows["1-bit"][0]) < 6.5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_loads_as_people_save_it(tmp_path, encoding):
+    text = "Où est la gare?\n" * 1000
+    (tmp_path / "plain").write_text(text, "utf-8")
+    (tmp_path / "saved").write_text(text, encoding, newline="\r\n")
+    assert torch.equal(load_text(tmp_path / "saved").train, load_text(tmp_path / "plain").train)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"too short", "has 2 words"), (b"\x80", "not UTF-8")]
+)
+def test_unusable_text_is_refused(tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_text(tmp_path / "text")
