@@ -12,15 +12,13 @@ SCRIMP_DEVICE void run_chunk(const Encode& kernel, const Encode::Job& job, Chunk
   const uint64_t key = derive_key(~job.key, kernel.seed);
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
-    Tile x;
-    load_floats(x, job.input, block);
-    const Lookahead input(job.input, block), residual(job.residual, block);
-    SCRIMP_FOR_PARTS (i) {
-      input.fetch(i);
-      residual.fetch(i);
-      x.part[i] *= kernel.scale;
-    }
-    encode_tile(x, job.residual, kernel.share, job.packet, Noise(key, job.start, block), block);
+    const Lookahead ahead(job.input, block);
+    const Loaded x(job.input, block);
+    const auto input = [&](int i) {
+      ahead.fetch(i);
+      return x[i] * kernel.scale;
+    };
+    encode_tile(input, job.residual, kernel.share, job.packet, Noise(key, job.start, block), block);
   }
 }
 

@@ -21,7 +21,13 @@ SCRIMP_DEVICE float side_mean(const Tile& x, int count, Side side) {
   return mean > FLT_MAX ? FLT_MAX : mean < -FLT_MAX ? -FLT_MAX : mean;
 }
 
-SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, uint8_t* record, Block block) {
+struct Means {
+  float low, high;
+
+  SCRIMP_DEVICE Vec decoded(Vec x) const { return x >= 0.f ? splat(high) : splat(low); }
+};
+
+SCRIMP_DEVICE Means encode(const Tile& x, uint8_t* record, Block block) {
   const int negatives = kBlock - store_signs(x, record);
   const float low = side_mean(x, negatives, [](Vec v) { return v >= 0.f ? splat(0.f) : v; });
   const float high =
@@ -30,7 +36,7 @@ SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, uint8_t* record, Block b
     write(record + kSignBytes, low);
     write(record + kSignBytes + 4, high);
   }
-  SCRIMP_FOR_PARTS (i) decoded.part[i] = x.part[i] >= 0.f ? splat(high) : splat(low);
+  return {low, high};
 }
 
 SCRIMP_DEVICE void decode(Tile& x, const uint8_t* record) {

@@ -1,5 +1,5 @@
-// Integers of any width as bit planes: 32 bytes for each bit, the most significant first. Each bit
-// adds or takes away its weight, so `bits` planes hold the half-integers within +-2^(bits-1).
+// Codes of any width as bit planes: 32 bytes for each bit, the most significant first. The codes
+// count through the half-integers within +-2^(bits-1), so each bit adds or takes away its weight.
 #pragma once
 
 #include "core/tile.h"
@@ -10,18 +10,22 @@ constexpr int kPlaneBytes = kBlock / 8;
 
 // Stores the half-integer nearest to each element of x, and leaves it in `stored`.
 SCRIMP_DEVICE void store(const Tile& x, Tile& stored, int bits, uint8_t* data) {
-  Tile rest;
-  float weight = static_cast<float>(1 << bits) / 4;
-  store_signs(x, data);
-  SCRIMP_FOR_PARTS (i) stored.part[i] = x.part[i] >= 0.f ? splat(weight) : splat(-weight);
-  for (int plane = 1; plane < bits; ++plane) {
-    weight /= 2;
-    SCRIMP_FOR_PARTS (i) {
-      rest.part[i] = x.part[i] - stored.part[i];
-      stored.part[i] += rest.part[i] >= 0.f ? splat(weight) : splat(-weight);
-    }
-    store_signs(rest, data + plane * kPlaneBytes);
+  if (bits == 1) {
+    store_signs(x, data);
+    SCRIMP_FOR_PARTS (i) stored.part[i] = x.part[i] >= 0.f ? splat(0.5f) : splat(-0.5f);
+    return;
   }
+  const float half = static_cast<float>(1 << (bits - 1));
+  Bits codes[kParts];
+  SCRIMP_FOR_PARTS (i) {
+    const Vec bounded = smaller(larger(x.part[i], splat(-half)), splat(half - 1));
+    const Bits code = to_integer(bounded + half);
+    // The sum can round up to the next whole number.
+    codes[i] = to_float(code) - half > bounded ? code - 1u : code;
+    stored.part[i] = to_float(codes[i]) - (half - 0.5f);
+  }
+  for (int plane = 0; plane < bits; ++plane)
+    store_plane(codes, bits - 1 - plane, data + plane * kPlaneBytes);
 }
 
 SCRIMP_DEVICE void load(Tile& x, int bits, const uint8_t* data) {

@@ -11,23 +11,32 @@
 
 namespace scrimp::SCRIMP_TARGET::rotated {
 
-// Multiplies by `scale` and by the random signs.
-SCRIMP_DEVICE Vec flip(Vec x, float scale, uint32_t seed, int part) {
-  const Bits mixed = element_numbers(part) * 0x9e3779b9u + (seed + 1) * 0x7feb352du;
-  const Bits sign = (mixed ^ mixed >> 15) * 0x846ca68bu & 0x80000000u;
-  return from_bits(bits_of(x * scale) ^ sign);
-}
+// The random signs, each as a float's sign bit.
+struct Flips {
+  Bits part[kParts];
+
+  SCRIMP_DEVICE explicit Flips(uint32_t seed) {
+    SCRIMP_FOR_PARTS (i) {
+      const Bits mixed = element_numbers(i) * 0x9e3779b9u + (seed + 1) * 0x7feb352du;
+      part[i] = (mixed ^ mixed >> 15) * 0x846ca68bu & 0x80000000u;
+    }
+  }
+
+  SCRIMP_DEVICE Vec apply(Vec x, int i) const { return from_bits(bits_of(x) ^ part[i]); }
+};
 
 // The transform of half-integers is exact, so every back end gets the same bits.
-SCRIMP_DEVICE void rotate_back(Tile& levels, uint32_t word) {
+SCRIMP_DEVICE void rotate_back(Tile& levels, const Flips& flips, uint32_t word) {
   const float scale = __builtin_bit_cast(float, word >> 16 << 15);
   hadamard(levels);
-  SCRIMP_FOR_PARTS (i) levels.part[i] = flip(levels.part[i], scale, word & 0xffffu, i);
+  SCRIMP_FOR_PARTS (i) levels.part[i] = flips.apply(levels.part[i] * scale, i);
 }
 
 SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, bool wants_decoded, int bits,
                           const Noise& noise, uint8_t* record) {
   float squares = tile_sum(x, [](Vec v) { return v * v; });
+  const uint32_t seed = noise.word() & 0xffffu;
+  const Flips flips(seed);
   // Far from 1 the squares overflow or vanish, so work on a multiple.
   const float boost = squares > 1e24f ? 0x1p-80f : squares < 1e-24f ? 0x1p80f : 1.f;
   if (boost != 1.f) squares = tile_sum(x, [=](Vec v) { return (v * boost) * (v * boost); });
@@ -36,9 +45,8 @@ SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, bool wants_decoded, int 
   // Max's least-squares spacing of an even grid, in standard deviations.
   const float spacing = bits == 4 ? 0.3352f : bits == 2 ? 0.9957f : 1.5958f;
   const float step = spacing * sqrtf(squares), inverse = is_zero ? 0.f : 1.f / step;
-  const uint32_t seed = noise.word() & 0xffffu;
   Tile turned;
-  SCRIMP_FOR_PARTS (i) turned.part[i] = flip(x.part[i] * boost, inverse, seed, i);
+  SCRIMP_FOR_PARTS (i) turned.part[i] = flips.apply(x.part[i] * boost * inverse, i);
   hadamard(turned);
   planes::store(turned, decoded, bits, record);
 
@@ -48,12 +56,13 @@ SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, bool wants_decoded, int 
   const uint32_t rounded = (__builtin_bit_cast(uint32_t, scale) + 0x4000u) >> 15 << 16;
   const uint32_t word = (is_finite(scale) ? rounded : 0xff800000u) | seed;
   if (is_leader()) write(record + bits * planes::kPlaneBytes, word);
-  if (wants_decoded) rotate_back(decoded, word);
+  if (wants_decoded) rotate_back(decoded, flips, word);
 }
 
 SCRIMP_DEVICE void decode(Tile& x, int bits, const uint8_t* record) {
   planes::load(x, bits, record);
-  rotate_back(x, read<uint32_t>(record + bits * planes::kPlaneBytes));
+  const uint32_t word = read<uint32_t>(record + bits * planes::kPlaneBytes);
+  rotate_back(x, Flips(word & 0xffffu), word);
 }
 
 }  // namespace scrimp::SCRIMP_TARGET::rotated

@@ -14,7 +14,11 @@ SCRIMP_DEVICE void write_packet(const Tile& x, Tile& decoded, bool wants_decoded
   uint8_t* const record = block_data(packet, block);
   const int size = width(packet.format);
   switch (family(packet.format)) {
-    case Format::kOneBit: return onebit::encode(x, decoded, record, block);
+    case Format::kOneBit: {
+      const onebit::Means means = onebit::encode(x, record, block);
+      SCRIMP_FOR_PARTS (i) decoded.part[i] = means.decoded(x.part[i]);
+      return;
+    }
     case Format::kRotated: return rotated::encode(x, decoded, wants_decoded, size, noise, record);
     case Format::kQsgd: return qsgd::encode(x, decoded, size, noise, record);
     case Format::kTopK: return topk::encode(x, decoded, size, record);
@@ -25,24 +29,50 @@ SCRIMP_DEVICE void write_packet(const Tile& x, Tile& decoded, bool wants_decoded
   }
 }
 
-// Encodes x plus a share of the residual. The residual keeps the rest, and gains what the packet
-// lost. A block with an inf or NaN decodes to one, so that the receiver sees it, and leaves its
-// residual as it was: one bad gradient would otherwise stay there for ever.
-SCRIMP_DEVICE void encode_tile(Tile& x, Array residual, float share, Array packet,
+// encode_tile for the paper's recipe. With one tile and no search for an overflow, which the means
+// rule out, it stays in registers and keeps up with memory.
+template <class Input>
+SCRIMP_DEVICE void encode_paper_tile(Input input, Array residual, Array packet, Block block) {
+  const Loaded carried(residual, block);
+  const Lookahead ahead(residual, block);
+  Tile x;
+  SCRIMP_FOR_PARTS (i) x.part[i] = input(i) + carried[i];
+  const onebit::Means means = onebit::encode(x, block_data(packet, block), block);
+  SCRIMP_FOR_PARTS (i) {
+    ahead.fetch(i);
+    x.part[i] -= means.decoded(x.part[i]);
+  }
+  if (is_finite(means.low) && is_finite(means.high)) store_floats(x, residual, block);
+}
+
+// Encodes input(i), for each part i, plus a share of the residual. The residual keeps the rest, and
+// gains what the packet lost. A block with an inf or NaN decodes to one, so that the receiver sees
+// it, and leaves its residual as it was: one bad gradient would otherwise stay there for ever.
+template <class Input>
+SCRIMP_DEVICE void encode_tile(Input input, Array residual, float share, Array packet,
                                const Noise& noise, Block block) {
-  Tile owed, decoded;
+  if (residual.data && residual.format == Format::kFloat32 && share == 1.f &&
+      packet.format == Format::kOneBit) {
+    return encode_paper_tile(input, residual, packet, block);
+  }
+  Tile x, owed, decoded;
   if (residual.data) {
-    load_floats(owed, residual, block);
+    const Loaded carried(residual, block);
     SCRIMP_FOR_PARTS (i) {
-      const Vec released = owed.part[i] * share;
-      owed.part[i] += x.part[i];
-      x.part[i] += released;
+      const Vec value = input(i);
+      owed.part[i] = carried[i] + value;
+      x.part[i] = value + carried[i] * share;
     }
+  } else {
+    SCRIMP_FOR_PARTS (i) x.part[i] = input(i);
   }
   write_packet(x, decoded, residual.data, packet, noise, block);
   if (!residual.data) return;
-  SCRIMP_FOR_PARTS (i) owed.part[i] -= decoded.part[i];
-  const uint32_t largest = tile_max([&](int i) { return bits_of(magnitude(owed.part[i])); });
+  const Lookahead ahead(residual, block);
+  const uint32_t largest = tile_max([&](int i) {
+    ahead.fetch(i);
+    return bits_of(magnitude(owed.part[i] -= decoded.part[i]));
+  });
   const float limit = residual.format == Format::kFloat16    ? 65504.f
                       : residual.format == Format::kBFloat16 ? 0x1.fep127f
                                                              : FLT_MAX;

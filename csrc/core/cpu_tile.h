@@ -76,6 +76,23 @@ SCRIMP_DEVICE void load_floats(Tile& x, Array array, Block block) {
   }
 }
 
+// A whole fp32 block is read where it lies.
+class Loaded {
+ public:
+  SCRIMP_DEVICE Loaded(Array array, Block block) : data_(block_data(array, block)) {
+    if (array.format == Format::kFloat32 && block.count == kBlock) return;
+    load_floats(converted_, array, block);
+    data_ = reinterpret_cast<const uint8_t*>(&converted_);
+  }
+  Loaded(const Loaded&) = delete;
+
+  SCRIMP_DEVICE Vec operator[](int part) const { return read<Vec>(data_ + part * sizeof(Vec)); }
+
+ private:
+  const uint8_t* data_;
+  Tile converted_;
+};
+
 SCRIMP_DEVICE void store_floats(const Tile& x, Array array, Block block) {
   alignas(64) uint8_t padded[sizeof(Tile)];
   const bool is_partial = __builtin_expect(block.count < kBlock, 0);
@@ -160,20 +177,26 @@ SCRIMP_DEVICE void hadamard(Tile& x) {
   }
 }
 
-SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
-  constexpr int kPartsPerWord = 64 / kLanes;
+template <class OfPart>
+SCRIMP_DEVICE int store_masks(uint8_t* plane, OfPart of_part) {
+  constexpr int kPartsPerWord = 16 / kLanes;
   int count = 0;
   SCRIMP_UNROLL
-  for (int w = 0; w < kBlock / 64; ++w) {
-    uint64_t word = 0;
-    SCRIMP_UNROLL
-    for (int k = 0; k < kPartsPerWord; ++k) {
-      word |= uint64_t{non_negative_lanes(x.part[w * kPartsPerWord + k])} << (k * kLanes);
-    }
-    write(signs + 8 * w, word);
-    count += __builtin_popcountll(word);
+  for (int w = 0; w < kBlock / 16; ++w) {
+    uint32_t word = 0;
+    for (int k = 0; k < kPartsPerWord; ++k) word |= of_part(w * kPartsPerWord + k) << (k * kLanes);
+    write(plane + 2 * w, static_cast<uint16_t>(word));
+    count += __builtin_popcount(word);
   }
   return count;
+}
+
+SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
+  return store_masks(signs, [&](int i) { return non_negative_lanes(x.part[i]); });
+}
+
+SCRIMP_DEVICE void store_plane(const Bits (&codes)[kParts], int bit, uint8_t* plane) {
+  store_masks(plane, [&](int i) { return lanes_with(codes[i], 1u << bit); });
 }
 
 SCRIMP_DEVICE void load_signs(Tile& x, const uint8_t* signs, float negative, float non_negative) {

@@ -11,7 +11,7 @@
 #endif
 
 #define SCRIMP_DEVICE inline __attribute__((always_inline))
-#define SCRIMP_UNROLL _Pragma("GCC unroll 8")
+#define SCRIMP_UNROLL _Pragma("GCC unroll 16")
 
 namespace scrimp::SCRIMP_TARGET {
 
@@ -88,6 +88,15 @@ SCRIMP_DEVICE uint32_t non_negative_lanes(Vec x) {
 #else
   const Bits weights = (Bits)(x >= 0.f) & (1u << lane_numbers());
   return weights[0] | weights[1] | weights[2] | weights[3];
+#endif
+}
+
+// Bit i is set where lane i has any bit of `wanted`.
+SCRIMP_DEVICE uint32_t lanes_with(Bits x, uint32_t wanted) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(wanted));
+#else
+  return non_negative_lanes((Vec)((x & wanted) == 0));
 #endif
 }
 

@@ -126,6 +126,11 @@ SCRIMP_DEVICE void load_floats(Tile& x, Array array, Block block) {
   }
 }
 
+struct Loaded : Tile {
+  SCRIMP_DEVICE Loaded(Array array, Block block) { load_floats(*this, array, block); }
+  SCRIMP_DEVICE Vec operator[](int i) const { return part[i]; }
+};
+
 SCRIMP_DEVICE void store_floats(const Tile& x, Array array, Block block) {
   uint8_t* data = block_data(array, block);
   const Format format = array.format;
@@ -198,19 +203,28 @@ SCRIMP_DEVICE void hadamard(Tile& x) {
 }
 
 // Each lane writes one byte: eight elements, which a pair of neighbouring lanes voted on.
-SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
+template <class IsSet>
+SCRIMP_DEVICE int store_votes(uint8_t* plane, IsSet is_set) {
   int count = 0;
   uint32_t byte = 0;
   SCRIMP_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const uint32_t low = __ballot_sync(kAllLanes, x.part[i] >= 0.f);
-    const uint32_t high = __ballot_sync(kAllLanes, x.part[i + 4] >= 0.f);
+    const uint32_t low = __ballot_sync(kAllLanes, is_set(i));
+    const uint32_t high = __ballot_sync(kAllLanes, is_set(i + 4));
     const uint32_t pair = (lane() < 16 ? low : high) >> lane() % 16 * 2;
     byte |= ((pair & 1u) | (pair & 2u) << 3) << i;
     count += __popc(low) + __popc(high);
   }
-  signs[lane()] = static_cast<uint8_t>(byte);
+  plane[lane()] = static_cast<uint8_t>(byte);
   return count;
+}
+
+SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
+  return store_votes(signs, [&](int i) { return x.part[i] >= 0.f; });
+}
+
+SCRIMP_DEVICE void store_plane(const Bits (&codes)[kParts], int bit, uint8_t* plane) {
+  store_votes(plane, [&](int i) { return codes[i] >> bit & 1u; });
 }
 
 SCRIMP_DEVICE void load_signs(Tile& x, const uint8_t* signs, float negative, float non_negative) {

@@ -6,11 +6,13 @@
 //   is_leader()         true for one of the threads that share a tile
 //   Lookahead           fetch(i), called for each part, asks memory for a later block of an array
 //   load_floats         fp32, bf16 or fp16 to a tile; elements past the block's count are zero
+//   Loaded              the same for reading only, which can save a copy: loaded[i] is part i
 //   store_floats        the reverse, rounding to nearest; writes only the block's count
 //   tile_sum(x, term)   the sum of term(element), in an order fixed for each back end
 //   tile_max(of_part)   the largest of the integers of_part(i)
 //   hadamard            the Walsh-Hadamard transform, unscaled, in natural order
 //   store_signs         one bit for each element >= 0, little-endian; returns how many are set
+//   store_plane         the same for one bit of each element's integer
 //   load_signs          one of two values for each bit
 //   load_bytes, store_bytes   128 bytes, as the integers of half a tile
 //   largest_magnitudes  of each group of kGroup elements; a NaN counts as the largest

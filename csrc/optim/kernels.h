@@ -115,9 +115,10 @@ SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job,
     if (job.coefficients->coupled_decay != 0.f) load_floats(weights, job.weights, block);
     decode_mean(x, job.gradients, block);
     const Noise noise(job.coefficients->key, job.start, block);
-    apply_rule(x, weights, kernel.rule, job, noise, block, {job.gradients.first, job.residual});
+    apply_rule(x, weights, kernel.rule, job, noise, block, {job.gradients.first, Array{}});
     zero_padding(x, block);
-    encode_tile(x, job.residual, kernel.share, job.update, noise.stream(4), block);
+    encode_tile([&](int i) { return x.part[i]; }, job.residual, kernel.share, job.update,
+                noise.stream(4), block);
   }
 }
 

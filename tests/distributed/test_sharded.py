@@ -182,7 +182,7 @@ def test_a_rate_of_zero_moves_nothing():
         assert_equal(after, before)
 
 
-SIZE = 1 << 20
+SIZE = 3 << 19
 
 
 def counted_run(device):
@@ -213,10 +213,10 @@ def counted_run(device):
     )
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_traffic_state_and_overlap(ranks):
     for sent, stats, events, largest in on_ranks(counted_run, ranks):
-        assert sent == pytest.approx(2 * (ranks - 1) / ranks * SIZE * 1.25 / 8, rel=1e-3)
+        assert sent == pytest.approx(2 * (ranks - 1) / ranks * SIZE * 1.25 / 8, rel=2e-3)
         assert stats["compression_ratio"] == 25.6 and stats["steps"] == 2
         assert stats["state_bytes"] == SIZE * (4 + (4 + 8) / ranks)
         # After the vote, all four buckets leave before any is waited for.

@@ -1,5 +1,10 @@
+import pytest
+import torch
 from hypothesis import given, strategies
 
+from scrimp.bench.workload import DEFAULT_SIZE, gpt2_tensors
+from scrimp.distributed._ledger import Ledger, new_member
+from scrimp.distributed._recipe import DEFAULT, route_for
 from scrimp.distributed._stripes import cut, pack
 
 integers = strategies.integers
@@ -26,3 +31,18 @@ def test_every_element_has_one_owner_and_the_loads_are_level(sizes, ranks, bucke
     assert covered == sizes
     assert max(blocks) - min(blocks) <= 1
     assert sum(owned.values()) == sum(sizes)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+def test_the_default_sends_28_times_fewer_bytes_on_gpt2(ranks):
+    meta = torch.device("meta")
+    embeddings = [torch.empty(rows, 768, device=meta) for rows in (50257, 1024)]
+    params = [*embeddings, *gpt2_tensors(DEFAULT_SIZE * 12 // 8, meta)]
+    ledger = Ledger(0, ranks, 1 << 22, None)
+    ledger.place_new([new_member(i, p, route_for(p, DEFAULT)) for i, p in enumerate(params)])
+
+    def packet_bytes(piece):
+        return ledger.members[piece.param].route.up.packet_bytes(piece.size, torch.float32)
+
+    sent = sum(ranks * pack(bucket, packet_bytes)[1] for bucket in ledger.buckets)
+    assert sum(param.nbytes for param in params) / sent == pytest.approx(28.3, abs=0.1)
