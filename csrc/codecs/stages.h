@@ -25,7 +25,7 @@ SCRIMP_DEVICE void write_packet(const Tile& x, Tile& decoded, bool wants_decoded
     default:
       store_floats(x, packet, block);
       // 16-bit packets round.
-      if (wants_decoded) load_floats(decoded, packet, block);
+      wants_decoded ? load_floats(decoded, packet, block) : fill(decoded, 0.f);
   }
 }
 
@@ -64,7 +64,7 @@ SCRIMP_DEVICE void encode_tile(Input input, Array residual, float share, Array p
       x.part[i] = value + carried[i] * share;
     }
   } else {
-    SCRIMP_FOR_PARTS (i) x.part[i] = input(i);
+    SCRIMP_FOR_PARTS (i) owed.part[i] = x.part[i] = input(i);
   }
   write_packet(x, decoded, residual.data, packet, noise, block);
   if (!residual.data) return;

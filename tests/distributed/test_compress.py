@@ -187,3 +187,23 @@ def low_rank_run(device):
 
 def test_low_rank_is_exact_for_a_gradient_of_that_rank():
     on_ranks(low_rank_run, 2)
+
+
+def static_run_in_two_dtypes(device):
+    class Mixed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.narrow = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).bfloat16()
+
+        def forward(self, x):
+            return self.narrow(self.wide(x).bfloat16()).sum()
+
+    model = DistributedDataParallel(Mixed(), static_graph=True)
+    compress(model)
+    for _ in range(3):
+        model(torch.full((4,), 1.0 + dist.get_rank())).backward()
+    return [param.grad for param in model.parameters()]
+
+
+def test_a_static_graph_whose_first_step_has_several_buckets():
+    assert_equal(*on_ranks(static_run_in_two_dtypes, 2))

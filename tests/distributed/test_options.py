@@ -231,3 +231,66 @@ def with_a_reducing_wrapper(device):
 
 def test_a_wrapper_that_still_reduces_is_noticed():
     on_ranks(with_a_reducing_wrapper, 2)
+
+
+def spike_in_one_group(device):
+    clipped, free = (torch.zeros(10, 256, requires_grad=True) for _ in range(2))
+    optimizer = sharded([{"params": [clipped], "max_grad_norm": 1.0}, {"params": [free]}], "SGD")
+    clipped.grad, free.grad = 1e3 * torch.randn(10, 256), torch.randn(10, 256)
+    optimizer.step()
+    assert optimizer.state[free]["residual"].norm() > 0.7 * free.grad.norm()
+
+
+def test_a_spike_leaves_the_residuals_of_groups_that_are_not_clipped():
+    on_ranks(spike_in_one_group, 2)
+
+
+def switching_run(device):
+    params = new_params()
+    optimizer = sharded(params, "SGD")
+    train(optimizer, params, range(2))
+    optimizer.param_groups[0]["codec"] = Exact()
+    weights = train(optimizer, params, [2])
+    optimizer.load_state_dict(optimizer.state_dict())
+    return weights
+
+
+def test_switching_to_exact_pays_what_is_owed():
+    for i, (start, end) in enumerate(zip(new_params(), on_ranks(switching_run, 2)[0], strict=True)):
+        total = sum(gradients(step, rank)[i] for step in range(3) for rank in range(2)) / 2
+        assert_close(end, start - 0.1 * total)
+
+
+def overlap_after_loading(device):
+    def run(model, optimizer):
+        model(0).backward()
+        optimizer.step()
+        return optimizer.state_dict()
+
+    model = Net()
+    saved = run(model, sharded(model.parameters(), overlap=True, warmup_steps=1))
+    model = Net().requires_grad_()
+    optimizer = sharded(model.parameters(), overlap=True, warmup_steps=1)
+    if dist.get_rank() == 0:
+        optimizer.load_state_dict(saved)
+    with pytest.raises(ValueError, match="rank 0 has taken 1 steps, and rank 1 has taken 0"):
+        run(model, optimizer)
+    optimizer.load_state_dict(saved)
+    run(model, optimizer)
+    assert optimizer.state[model.last.bias]["step"] == 1
+
+
+def test_overlap_checks_checkpoints_before_it_sends_and_takes_in_the_unfrozen():
+    on_ranks(overlap_after_loading, 2)
+
+
+def never_stepped(device):
+    params = new_params()
+    optimizer = sharded(params, torch.optim.Rprop)
+    params[0].grad = torch.ones_like(params[0])
+    optimizer.step()
+    assert list(optimizer.full_state_dict()["state"]) == [0]
+
+
+def test_a_torch_optimizers_placeholders_are_not_exported():
+    on_ranks(never_stepped, 2)

@@ -51,7 +51,7 @@ class Run:
         return _ops.EncodeCall(inputs, residuals, self.packets, 1.0, share, seed, keys, starts)
 
     def carries(self, name: str) -> bool:
-        return not self.codec.lossless and name in self.members[0].state
+        return name in self.members[0].state
 
 
 class Bucket:
@@ -137,7 +137,12 @@ class Bucket:
         for piece in pieces:
             member, route = self._members[piece.param], self.routes[piece.param]
             codec, dtype = (route.up, member.dtype) if is_up else (route.down, torch.float32)
-            key = member.group, member.dtype, repr(route), repr(member.route)
+            key = (
+                member.group,
+                member.dtype,
+                repr(route),
+                tuple(n in member.state for n in ("residual", "owner_residual")),
+            )
             run = runs.setdefault(key, Run([], [], [], codec, dtype))
             run.pieces.append(piece)
             run.members.append(member)

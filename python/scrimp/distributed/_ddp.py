@@ -168,6 +168,7 @@ class GradientExchange:
         if not self._futures:
             self._scale = 1.0 if self._scaler is None else 1 / self._scaler.get_scale()
             if is_striped:
+                self._intake.agree_on_layout()
                 exchange.prepare_buckets()
         # The buffer holds each gradient in its parameter's memory order, and so do we.
         views = zip(bucket.parameters(), bucket.gradients(), strict=True)
@@ -187,7 +188,8 @@ class GradientExchange:
             devices=[buffer.device] if buffer.is_cuda else None
         )
         self._futures.append((future, buffer))
-        if bucket.is_last():
+        # In a static graph's first step, no bucket calls itself the last.
+        if bucket.is_last() or len(self._flats) == len(self._params):
             try:
                 self._finish()
             finally:
@@ -202,17 +204,13 @@ class GradientExchange:
             error = ValueError(
                 "compress() averages over all ranks; leave divide_by_initial_world_size=True"
             )
-        facts = [
-            f"taken {exchange.steps} steps",
-            f"parameters placed as {exchange.ledger.placements}",
-        ]
-        verdict = self._intake.vote(len(self._params), facts, error)
+        verdict = self._intake.vote(len(self._params), [], error)
         if not verdict.is_finite:
             for _, buffer in self._futures:
                 buffer.fill_(math.nan)
             if self._scaler is None:
                 # A scaler that we were not told of is about to change its scale.
-                exchange.scale_residuals(None)
+                exchange.drop_residuals()
             return
         if isinstance(self._extras, Factors):
             used = {number: self._flats[number] for number in sorted(verdict.used)}

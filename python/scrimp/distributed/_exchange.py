@@ -31,7 +31,8 @@ class Exchange:
         """This step's gradients. Those that have left become None, so that they can be freed."""
         self.packet_bytes = self.plain_bytes = 0
         self.gradient_squares = math.nan
-        self.last_clip = 1.0
+        self.last_clips: list[float] = []
+        self.is_agreed = False
         self._buckets: list[Bucket] = []
         self._sent: list[Bucket] = []
         self._next = 0
@@ -44,6 +45,13 @@ class Exchange:
     @property
     def owner_seed(self) -> int:
         return self.seed - self.link.rank + self.link.world_size
+
+    def facts(self) -> list[str]:
+        """What decides the size of every collective."""
+        return [
+            f"taken {self.steps} steps",
+            f"placements {self.ledger.placements} in buckets of {self.ledger.bucket_size}",
+        ]
 
     def prepare_buckets(self) -> None:
         """Brings the buckets that have not left in line with the ledger and the warm-up."""
@@ -111,18 +119,20 @@ class Exchange:
         for bucket in self._sent:
             bucket.wait()
         if self._sent:
-            self.scale_residuals(None)
+            self.drop_residuals()
         self._reset()
 
-    def follow_clip(self, clip: float) -> None:
+    def follow_clips(self, clips: list[float]) -> None:
         """Clips a spike's residual too, which the next steps would otherwise apply in full."""
-        if clip < self.last_clip / 2:
-            self.scale_residuals(clip / self.last_clip)
-        self.last_clip = clip
+        before, self.last_clips = self.last_clips + [1.0] * len(clips), clips
+        for member in self.ledger.members.values():
+            ratio = clips[member.group] / before[member.group]
+            if ratio < 0.5 and "residual" in member.state:
+                member.state["residual"].mul_(ratio)
 
-    def scale_residuals(self, factor: float | None) -> None:
+    def drop_residuals(self) -> None:
         for residual in self.ledger.residuals():
-            residual.zero_() if factor is None else residual.mul_(factor)
+            residual.zero_()
 
     def stats(self) -> dict[str, float]:
         residuals = self.ledger.residuals()

@@ -28,6 +28,12 @@ class Intake:
         self.present: set[int] = set()
         self._squares: list[tuple[int, float, Tensor]] = []
 
+    def agree_on_layout(self) -> None:
+        """Call before sending ahead of the vote. Unequal packets would abort the process."""
+        if not self.exchange.is_agreed:
+            agree(self.exchange.link, self.device, self.exchange.facts())
+            self.exchange.is_agreed = True
+
     def take(self, gradients: Mapping[int, Tensor], scale: float) -> None:
         """Offers members' gradients to the exchange."""
         members = self.exchange.ledger.members
@@ -63,7 +69,9 @@ class Intake:
         is_finite = math.isfinite(sum(squares.values())) and not found_inf
         flags = bytes([not is_finite, *(number in present for number in range(count))])
         try:
-            any_bad, *is_used = agree(self.exchange.link, self.device, facts, error, flags)
+            any_bad, *is_used = agree(
+                self.exchange.link, self.device, [*facts, *self.exchange.facts()], error, flags
+            )
         except Exception:
             self.exchange.abandon()
             raise

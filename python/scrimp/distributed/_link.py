@@ -30,17 +30,14 @@ class Link:
         self.seconds_waited = 0.0
 
     def use_own_group(self, device: torch.device) -> None:
-        """Moves to a new group of the same ranks, whose order no one else's collectives disturb."""
+        """Moves to a new group, whose order no one else's collectives disturb.
+
+        A subgroup stays as it is: torch cannot safely make a group without the ranks outside it.
+        """
         group = self.group or dist.group.WORLD
-        ranks = dist.get_process_group_ranks(group)
-        if ranks != sorted(ranks):
-            raise ValueError(f"overlap=True needs a group whose ranks ascend, but got {ranks}")
-        self.group = dist.new_group(
-            ranks,
-            _torch_private.group_timeout(group, device),
-            dist.get_backend_config(group),
-            use_local_synchronization=self.world_size < dist.get_world_size(),
-        )
+        if dist.get_process_group_ranks(group) == list(range(dist.get_world_size())):
+            timeout = _torch_private.group_timeout(group, device)
+            self.group = dist.new_group(None, timeout, dist.get_backend_config(group))
 
     def total(self, tensor: Tensor) -> Tensor:
         """Sums over the ranks, in place."""

@@ -40,6 +40,10 @@ class Overlap:
         # A gradient that cannot travel is left for step(), which raises on every rank.
         if self.is_paused or self.wrapper_is_paused or gradient is None or gradient.is_sparse:
             return
+        # Loading a checkpoint from when it was frozen makes it a late joiner again.
+        if number not in self._intake.exchange.ledger.members:
+            return
+        self._intake.agree_on_layout()
         if not self._taken and self._scaler is not None:
             self._scale = 1 / self._scaler.get_scale()
         exchange = self._intake.exchange

@@ -69,7 +69,7 @@ def save(exchange: Exchange, extras: Extras, kind: str) -> tuple[dict[int, State
         "signed": list(extras.signed_names),
         "steps": exchange.steps,
         "skipped_steps": exchange.skips,
-        "last_clip": exchange.last_clip,
+        "last_clips": exchange.last_clips,
     }
     name = part_name(ledger.rank, ledger.world_size)
     parts = {number: {name: dict(extras.to_save(m))} for number, m in ledger.members.items()}
@@ -91,7 +91,7 @@ def successor(exchange: Exchange, bucket_size: int, counts: Mapping[str, Any]) -
     ledger = Ledger(old.rank, old.world_size, bucket_size, old.residual_dtype)
     new = Exchange(ledger, exchange.link, exchange.warmup_steps)
     new.steps, new.skips = counts.get("steps", 0), counts.get("skipped_steps", 0)
-    new.last_clip = counts.get("last_clip", 1.0)
+    new.last_clips = list(counts.get("last_clips", []))
     return new
 
 
@@ -140,6 +140,10 @@ def restore_member(ledger: Ledger, member: Member, saved: State, extras: Extras)
         residuals: dict[str, Tensor] = {name: rest.pop(name) for name in RESIDUALS if name in rest}
         found = {name: tuple(residual.shape) for name, residual in residuals.items()}
         needed = {name: (size,) for name, size in ledger.residual_sizes(member).items()}
+        if ledger.residual_dtype is not None:
+            # What a lossy codec left behind is still owed under a lossless one.
+            sizes = {"residual": member.size, "owner_residual": member.owned}
+            needed |= {name: (sizes[name],) for name in found}
         if found != needed:
             raise ValueError(f"its residuals are {found}, but these settings need {needed}")
         for name, residual in residuals.items():

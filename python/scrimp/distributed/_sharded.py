@@ -275,8 +275,6 @@ class ShardedOptimizer(Optimizer):
         """What the ranks must have in common at every step."""
         return [
             self._options,
-            f"taken {self._exchange.steps} steps",
-            f"parameters placed as {self._exchange.ledger.placements}",
             *(
                 _checks.describe_group(number, group)
                 for number, group in enumerate(self.param_groups)
@@ -318,6 +316,8 @@ class ShardedOptimizer(Optimizer):
         params, members = self._params(), self._exchange.ledger.members
         loss_scale, facts, error = getattr(self, "grad_scale", None), [], None
         found_inf = getattr(self, "found_inf", None)
+        if self._overlap is not None:
+            self._intake.agree_on_layout()
         try:
             if self._overlap is not None:
                 self._overlap.finish(is_scaled=found_inf is not None)
@@ -368,7 +368,7 @@ class ShardedOptimizer(Optimizer):
         norm = exchange.mean_gradient_norm(counted, squares, self._device)
         self.grad_norm = torch.tensor(norm, dtype=torch.float32)
         clips = [1.0 if limit is None else min(1.0, limit / (norm + 1e-6)) for limit in limits]
-        exchange.follow_clip(min(clips))
+        exchange.follow_clips(clips)
         return clips
 
     def _skip(self, verdict: Verdict) -> None:

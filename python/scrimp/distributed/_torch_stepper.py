@@ -83,7 +83,7 @@ class TorchStepper(Stepper, GroupRules):
         blank = {
             k: zeros.clone() if isinstance(v, Tensor) and v.dim() else v for k, v in example.items()
         }
-        return member.state | {"inner": blank}
+        return member.state | {"inner": blank | {k: 0 * blank[k] for k in blank.keys() & {"step"}}}
 
     def restored(self, saved: State, member: Member) -> State:
         if saved.keys() != {"inner"}:

@@ -101,9 +101,13 @@ def assemble(parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tens
         states[number] = {
             n: whole(number, n, {r: s[n] for r, s in plain.items()}, bits) for n in sorted(names)
         }
-        if "bits" in example:
+        if "inner" in example and example["step"] == 0 < record["steps"]:
+            del states[number]  # Only placeholders.
+        elif "bits" in example:
             states[number]["step"] = torch.tensor(float(example["step"]), dtype=torch.float32)
-    counts = {key: record[key] for key in ("format_version", "steps", "skipped_steps", "last_clip")}
+    counts = {
+        key: record[key] for key in ("format_version", "steps", "skipped_steps", "last_clips")
+    }
     result: StateDict = {"state": states, "pending": counts | {"params": pending}}
     if "param_groups" in first:
         result["param_groups"] = [

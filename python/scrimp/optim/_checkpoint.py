@@ -16,7 +16,15 @@ StateDict = dict[str, Any]
 
 FORMAT_VERSION = 1
 # These say how this process works, not where training stands, so a checkpoint leaves them alone.
-_KEPT_ON_LOAD = ("state_bits", "step_in_backward", "format_version", "foreach", "fused", "codec")
+_KEPT_ON_LOAD = (
+    "state_bits",
+    "step_in_backward",
+    "format_version",
+    "foreach",
+    "fused",
+    "capturable",
+    "codec",
+)
 _EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward")
 _DESCRIPTIONS = ("bits", "shape", "order")
 
