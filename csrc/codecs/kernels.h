@@ -40,8 +40,8 @@ SCRIMP_DEVICE void run_chunk(const DecodeAdd& kernel, const DecodeAdd::Job& job,
     Tile weights, update;
     load_floats(weights, job.weights, block);
     decode_mean(update, job.packets, block);
-    update_weights(weights, update, kernel.keep, kernel.stochastic, Noise(key, job.start, block),
-                   job.weights, block);
+    SCRIMP_FOR_PARTS (i) weights.part[i] = weights.part[i] * kernel.keep + update.part[i];
+    store_weights(weights, kernel.stochastic, Noise(key, job.start, block), job.weights, block);
   }
 }
 

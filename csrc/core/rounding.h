@@ -28,10 +28,8 @@ SCRIMP_DEVICE void round_stochastically(Tile& x, Format format, const Noise& noi
   }
 }
 
-// weights = weights * keep + update, written back to `array`.
-SCRIMP_DEVICE void update_weights(Tile& weights, const Tile& update, float keep, bool stochastic,
-                                  const Noise& noise, Array array, Block block) {
-  SCRIMP_FOR_PARTS (i) weights.part[i] = weights.part[i] * keep + update.part[i];
+SCRIMP_DEVICE void store_weights(Tile& weights, bool stochastic, const Noise& noise, Array array,
+                                 Block block) {
   if (stochastic) round_stochastically(weights, array.format, noise);
   store_floats(weights, array, block);
 }

@@ -3,6 +3,11 @@
 
 #include <type_traits>
 
+// GCC cannot follow that a tile of state is read only under the condition that filled it.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #include "codecs/stages.h"
 #include "optim/rules.h"
 #include "optim/state.h"
@@ -49,10 +54,15 @@ SCRIMP_DEVICE void run_chunk(const PrepareStep& kernel, const PrepareStep::Job& 
   out.key = derive_key(job.key, input.step);
 }
 
-// Turns the gradient in x into the update, and advances the state. The update comes from the
-// fp32 state, before that is rounded. `weights` is read only for a coupled decay. `inputs` are
-// the caller's own arrays, to be fetched ahead along with the state.
-SCRIMP_DEVICE void apply_rule(Tile& x, const Tile& weights, RuleId rule_id, const RuleJob& job,
+// What every rule sees in place of the gradient.
+SCRIMP_DEVICE Vec effective_gradient(Vec gradient, Vec weights, float scale, float decay) {
+  return decay == 0.f ? gradient * scale : gradient * scale + weights * decay;
+}
+
+// Advances the state, and hands take(i, update) the update for each part, which comes from the
+// fp32 state before that is rounded. `inputs` are the caller's arrays, to be fetched ahead too.
+template <class Gradient, class Take>
+SCRIMP_DEVICE void apply_rule(Gradient gradient, Take take, RuleId rule_id, const RuleJob& job,
                               const Noise& noise, Block block, const Array (&inputs)[2]) {
   const Lookahead ahead[] = {{inputs[0], block},
                              {inputs[1], block},
@@ -67,11 +77,6 @@ SCRIMP_DEVICE void apply_rule(Tile& x, const Tile& weights, RuleId rule_id, cons
   if (has_second) load_state(second, job.state[1], false, block);
   if (has_third) load_state(third, job.state[2], third_is_signed, block);
 
-  const float scale = job.coefficients->grad_scale, decay = job.coefficients->coupled_decay;
-  if (scale != 1.f)
-    SCRIMP_FOR_PARTS (i) x.part[i] *= scale;
-  if (decay != 0.f)
-    SCRIMP_FOR_PARTS (i) x.part[i] += weights.part[i] * decay;
   with_rule(rule_id, [&](auto* type) {
     const auto rule = read<std::remove_pointer_t<decltype(type)>>(job.coefficients->rule);
     SCRIMP_FOR_PARTS (i) {
@@ -80,7 +85,7 @@ SCRIMP_DEVICE void apply_rule(Tile& x, const Tile& weights, RuleId rule_id, cons
       Vec a = has_first ? first.part[i] : splat(0.f);
       Vec b = has_second ? second.part[i] : splat(0.f);
       Vec c = has_third ? third.part[i] : splat(0.f);
-      x.part[i] = rule.update(x.part[i], a, b, c);
+      take(i, rule.update(gradient(i), a, b, c));
       if (has_first) first.part[i] = a;
       if (has_second) second.part[i] = b;
       if (has_third) third.part[i] = c;
@@ -94,31 +99,38 @@ SCRIMP_DEVICE void apply_rule(Tile& x, const Tile& weights, RuleId rule_id, cons
 
 SCRIMP_DEVICE void run_chunk(const Step& kernel, const Step::Job& job, Chunk chunk) {
   if (job.coefficients->skip) return;
+  const float scale = job.coefficients->grad_scale, decay = job.coefficients->coupled_decay;
+  const float keep = job.coefficients->keep;
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
     const Noise noise(job.coefficients->key, job.start, block);
-    Tile x, weights;
-    load_floats(x, job.gradient, block);
-    load_floats(weights, job.weights, block);
-    apply_rule(x, weights, kernel.rule, job, noise, block, {job.gradient, job.weights});
-    update_weights(weights, x, job.coefficients->keep, kernel.stochastic, noise, job.weights,
-                   block);
+    const Loaded gradient(job.gradient, block), weights(job.weights, block);
+    Tile stepped;
+    apply_rule([&](int i) { return effective_gradient(gradient[i], weights[i], scale, decay); },
+               [&](int i, Vec update) { stepped.part[i] = weights[i] * keep + update; },
+               kernel.rule, job, noise, block, {job.gradient, job.weights});
+    store_weights(stepped, kernel.stochastic, noise, job.weights, block);
   }
 }
 
 SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job, Chunk chunk) {
-  Tile weights;
-  fill(weights, 0.f);
+  const float scale = job.coefficients->grad_scale, decay = job.coefficients->coupled_decay;
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
-    Tile x;
-    if (job.coefficients->coupled_decay != 0.f) load_floats(weights, job.weights, block);
-    decode_mean(x, job.gradients, block);
     const Noise noise(job.coefficients->key, job.start, block);
-    apply_rule(x, weights, kernel.rule, job, noise, block, {job.gradients.first, Array{}});
+    Tile x;
+    decode_mean(x, job.gradients, block);
+    if (decay != 0.f) {
+      const Loaded weights(job.weights, block);
+      SCRIMP_FOR_PARTS (i) x.part[i] = effective_gradient(x.part[i], weights[i], scale, decay);
+    } else if (scale != 1.f) {
+      SCRIMP_FOR_PARTS (i) x.part[i] *= scale;
+    }
+    const auto part = [&](int i) { return x.part[i]; };
+    apply_rule(part, [&](int i, Vec update) { x.part[i] = update; }, kernel.rule, job, noise, block,
+               {job.gradients.first, job.residual});
     zero_padding(x, block);
-    encode_tile([&](int i) { return x.part[i]; }, job.residual, kernel.share, job.update,
-                noise.stream(4), block);
+    encode_tile(part, job.residual, kernel.share, job.update, noise.stream(4), block);
   }
 }
 

@@ -29,8 +29,8 @@ SCRIMP_DEVICE void stream_blocks(RuleId rule_id, const Step::Job job, int64_t fi
         if (array.data) write(array.data + at, value);
       };
       const Vec weights = load(job.weights);
-      Vec g = load(job.gradient) * coefficients.grad_scale;
-      if (coefficients.coupled_decay != 0.f) g += weights * coefficients.coupled_decay;
+      const Vec g = effective_gradient(load(job.gradient), weights, coefficients.grad_scale,
+                                       coefficients.coupled_decay);
       Vec a = load(job.state[0]), b = load(job.state[1]), c = load(job.state[2]);
       store(job.weights, weights * coefficients.keep + rule.update(g, a, b, c));
       store(job.state[0], a);

@@ -69,3 +69,11 @@ def test_a_captured_step_replays_with_a_new_learning_rate(bits):
         graph.replay()
         second.step()
     assert_close(captured, plain, rtol=0, atol=0)
+
+
+def test_one_group_may_span_devices():
+    params = [torch.ones(9, device=name, requires_grad=True) for name in ("cpu", "cuda", "cpu")]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    scrimp.optim.SGD(params, lr=1.0, max_grad_norm=27**0.5 / 2).step()
+    assert_close(params, [torch.full((9,), 0.5)] * 3, check_device=False)

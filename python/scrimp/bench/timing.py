@@ -1,5 +1,6 @@
 """Times contenders in turn, so that a noisy machine slows all of them alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -25,8 +26,10 @@ def interleaved_medians(
     # A GPU is timed over a burst, as in training, where the host runs ahead of the device.
     calls = 10 if device.type == "cuda" else 1
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)
     for _ in range(rounds + 1):
-        for name, run in contenders.items():
+        # In a fixed order, one contender would always find its tensors warmed by the one before.
+        for name, run in order.sample(list(contenders.items()), len(contenders)):
 
             def burst(run: Callable[[], object] = run) -> None:
                 for _ in range(calls):

@@ -55,8 +55,8 @@ class BackwardStepper:
         if not self._has_looked_for_ddp:
             self._refuse_ddp()
             self._has_looked_for_ddp = True
-        batch = Batch(optimizer.rule, group)
-        batch.add([(key, param, param.grad, optimizer.state[param])])
+        batch = Batch(optimizer.rule, group, param.get_device())
+        batch.add([(key, param)], optimizer.state)
         batch.run()
         param.grad = None
         self._stepped[key] = param

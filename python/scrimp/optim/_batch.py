@@ -1,6 +1,5 @@
 """Gathers parameters into calls of the step kernel."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
 import torch
@@ -12,17 +11,15 @@ from scrimp.optim import _shards, _state
 from scrimp.optim._rule import Group, Rule
 from scrimp.optim._state import State
 
-Entry = tuple[int, Tensor, Tensor, State]
-"""A parameter's number among all, the parameter, its gradient and its state."""
-
 _PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
 
 class Batch:
     """The parameters of one group, on one device, that have a gradient."""
 
-    def __init__(self, rule: Rule, group: Group) -> None:
-        self.rule, self.group = rule, group
+    def __init__(self, rule: Rule, group: Group, device_index: int) -> None:
+        self.rule, self.group, self._device_index = rule, group, device_index
+        self.elsewhere: list[tuple[int, Tensor]] = []
         self.call = rule.call(group)
         self.slots = rule.active_slots(group)
         self.gradients: list[Tensor] = []
@@ -30,37 +27,49 @@ class Batch:
         # For the gradients that are shards, by position: where the other shards are.
         self.process_groups: dict[int, tuple[Hashable, ...]] = {}
         self._columns = [(slot.name, self.call.state[slot.position]) for slot in self.slots]
-        self._names = {"step", *(slot.name for slot in self.slots)}
+        self._names = {slot.name for slot in self.slots}
         self._staging = Staging()
         self._row_copies: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []
         self._sharded: list[Tensor] = []
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, entries: Iterable[tuple[int, Tensor]], states: Mapping[Tensor, State]) -> None:
+        """Takes those on this batch's device that have a gradient, each with its number."""
         # Models have thousands of parameters, so this loop is lean, and the usual kind of
         # parameter is passed on without a new view.
-        call, names, columns = self.call, self._names, self._columns
-        bits, strided, float_types = call.state_bits, torch.strided, _ops.FLOAT_TYPES
-        for key, param, gradient, state in entries:
+        call, names, columns, device = self.call, self._names, self._columns, self._device_index
+        bits, float_types, float32 = call.state_bits, _ops.FLOAT_TYPES, torch.float32
+        weights, starts, keys, gradients = call.weights, call.starts, call.keys, self.gradients
+        for key, param in entries:
+            gradient = param.grad
+            if gradient is None:
+                continue
+            if param.get_device() != device:
+                self.elsewhere.append((key, param))
+                continue
+            state = states[param]
+            counter = state.get("step")
             if (
-                type(param) in _PLAIN_TYPES
+                type(counter) is Tensor
+                and type(param) in _PLAIN_TYPES
                 and state.get("bits", 32) == bits
                 and names <= state.keys()
                 and "order" not in state
-                and _state.is_counter_for(state["step"], param)
-                and gradient.layout is strided
+                and counter.dtype is float32
+                and (device < 0 or counter.is_cuda)
                 and param.dtype in float_types
                 and param.is_contiguous()
-                and gradient.is_contiguous()
+                and gradient.is_contiguous()  # A sparse one is not.
             ):
-                call.weights.append(param)
-                call.starts.append(0)
-                self.gradients.append(gradient)
+                weights.append(param)
+                starts.append(0)
+                gradients.append(gradient)
                 for name, column in columns:
                     column.append(state[name])
             else:
                 self._add_unusual(key, param, gradient, state)
-            call.keys.append(key)
-            self.counters.append(state["step"])
+                counter = state["step"]
+            keys.append(key)
+            self.counters.append(counter)
 
     def _add_unusual(self, key: int, param: Tensor, gradient: Tensor, state: State) -> None:
         require_supported(param, f"parameter {key}", allow_complex=True)
@@ -123,14 +132,14 @@ def gather(rule: Rule, groups: Iterable[Group], states: Mapping[Tensor, State]) 
     batches: list[Batch] = []
     first_key = 0
     for group in groups:
-        by_device: defaultdict[int, list[Entry]] = defaultdict(list)
-        for key, param in enumerate(group["params"], first_key):
-            gradient = param.grad
-            if gradient is not None:
-                by_device[param.get_device()].append((key, param, gradient, states[param]))
-        for entries in by_device.values():
-            batches.append(Batch(rule, group))
-            batches[-1].add(entries)
+        entries: Iterable[tuple[int, Tensor]] = enumerate(group["params"], first_key)
+        leader = group["params"][0] if group["params"] else None
+        while leader is not None:
+            batch = Batch(rule, group, leader.get_device())
+            batch.add(entries, states)
+            batches += [batch] if batch.gradients else []
+            entries = batch.elsewhere
+            leader = batch.elsewhere[0][1] if batch.elsewhere else None
         first_key += len(group["params"])
     return batches
 

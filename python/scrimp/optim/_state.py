@@ -128,7 +128,7 @@ def converted(state: State, param: Tensor, rule: Rule, bits: int) -> State:
     return result
 
 
-def is_counter_for(step: object, param: Tensor) -> bool:
+def _is_counter_for(step: object, param: Tensor) -> bool:
     """Other code may have set it: ZeroRedundancyOptimizer, for one, moves it to the CPU."""
     return (
         type(step) is Tensor
@@ -142,7 +142,7 @@ def complete(state: State, param: Tensor, rule: Rule, group: Group) -> None:
     bits = group["state_bits"]
     if not state:
         state.update(_without_arrays(param, bits, memory_order(_shards.local(param)), 0.0))
-    elif state.get("bits", 32) != bits or not is_counter_for(state.get("step"), param):
+    elif state.get("bits", 32) != bits or not _is_counter_for(state.get("step"), param):
         replacement = converted(state, param, rule, bits)
         for key in ("bits", "shape", "order"):
             state.pop(key, None)
