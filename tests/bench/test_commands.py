@@ -72,9 +72,7 @@ def test_the_demo():
         "--nproc-per-node",
         2,
     )
-    finished = python(
-        *launch, "-m", "bench.demo", "--steps", 20, "--text", ROOT / "docs/distributed.md"
-    )
+    finished = python(*launch, "-m", "bench.demo", "--steps", 20)
     assert finished.returncode == 0, finished.stderr
     rows = {line.split()[0]: line.split()[1:] for line in finished.stdout.splitlines() if line}
     assert float(rows["exact"][1]) > 20 * float(rows["1-bit"][1]) and float(rows["1-bit"][0]) < 6.5
