@@ -1,14 +1,12 @@
-"""How far memory rises during an optimizer's step, by Linux's count or the CUDA allocator's."""
+"""How far memory rises during an optimizer's step."""
 
 import argparse
-import gc
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 
+from bench.memory.peak import peak_rise, returning_memory
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
 from scrimp.bench.workload import DEFAULT_SIZE, gpt2_tensors
@@ -30,27 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> list[Row]:
-    # Makes the ranks' malloc hand freed tensors back to Linux, so that reuse cannot hide a peak.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    return on_ranks(_measure, 2, arguments.device, arguments.size)
-
-
-def _status_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
-def peak_rise(work: Callable[[], object], device: torch.device) -> int:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _status_bytes("VmRSS")
-    work()
-    return _status_bytes("VmHWM") - before
+    with returning_memory():
+        return on_ranks(_measure, 2, arguments.device, arguments.size)
 
 
 def _measure(device: torch.device, size: int) -> list[Row]:

@@ -1,0 +1,18 @@
+"""Peak memory, by the operating system's count, and what saving it costs in time."""
+
+import argparse
+
+from bench.memory import optimizers
+from scrimp.bench.report import Row
+
+_SUITES = {"optimizers": optimizers}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
+    for suite in _SUITES.values():
+        suite.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> list[Row]:
+    return [row for name in arguments.suites for row in _SUITES[name].run(arguments)]
