@@ -24,6 +24,25 @@ def ordered(tensor: Tensor, order: Order) -> Tensor:
     return tensor.permute(*order, *range(len(order), tensor.dim())) if order else tensor
 
 
+def element_span(tensor: Tensor) -> range:
+    """Where in its storage it lies, from its first element to its last."""
+    start = int(tensor.storage_offset())
+    if tensor.numel() == 0:
+        return range(start, start)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return range(start, start + 1 + sum((size - 1) * stride for size, stride in steps))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill their span, with no gap and no repeat."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
 def unflatten_like(flat: Tensor, like: Tensor, order: Order) -> Tensor:
     """The real tensor of `like`'s shape whose ordered view is `flat`."""
     inverse = tuple(order.index(dim) for dim in range(len(order)))

@@ -4,6 +4,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+
+CAST = torch.ops.aten._to_copy.default
 
 
 def group_timeout(group: Any, device: torch.device) -> timedelta:
@@ -19,3 +25,13 @@ def divides_by_initial_world_size(ddp_model: Any) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Rises whenever the tensor is changed in place."""
     return tensor._version
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def backward_number() -> int:
+    """Different for each backward, and -1 outside one."""
+    return torch._C._current_graph_task_id()

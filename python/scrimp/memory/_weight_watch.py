@@ -1,0 +1,98 @@
+"""Tells weights, and autocast's copies of them, from activations."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from scrimp import _torch_private
+
+
+class _CastRecorder(_torch_private.DispatchMode):
+    """Notes which weight each cast came from. A frozen weight's cast leaves no other trace."""
+
+    def __init__(self, sources: Any) -> None:
+        super().__init__()
+        self._sources = sources
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is _torch_private.CAST and type(args[0]) is nn.Parameter:
+            weight = args[0]
+            if result.device == weight.device and result.stride() == weight.stride():
+                self._sources[result.untyped_storage()] = weight, _torch_private.version(weight)
+        return result
+
+
+class WeightWatch:
+    def __init__(self) -> None:
+        self._cast_sources: Any = WeakIdKeyDictionary()
+        self._storages: Any = WeakIdKeyDictionary()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Follows the modules that this thread calls."""
+        thread = threading.get_ident()
+        recording: list[tuple[nn.Module, _CastRecorder]] = []
+
+        def enter(module: nn.Module, _: object) -> None:
+            if threading.get_ident() != thread or torch.compiler.is_compiling():
+                return
+            weights = list(module.parameters(recurse=False))
+            for tensor in (*weights, *module.buffers(recurse=False)):
+                if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+                    self._storages[tensor.untyped_storage()] = True
+            # A dispatch mode slows every op, so it is on only where it is needed.
+            if any(not w.requires_grad and _is_autocast(w) for w in weights):
+                recording.append((module, _CastRecorder(self._cast_sources).__enter__()))
+
+        def leave(module: nn.Module, *_: object) -> None:
+            if threading.get_ident() == thread and recording and recording[-1][0] is module:
+                recording.pop()[1].__exit__(None, None, None)
+
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave, always_call=True),
+        ):
+            try:
+                yield
+            finally:
+                while recording:  # torch calls no hook after a KeyboardInterrupt.
+                    recording.pop()[1].__exit__(None, None, None)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether it is a view of a weight, of a buffer, or of a trained weight's cast."""
+        base = _torch_private.base(tensor)
+        if isinstance(base, nn.Parameter) or tensor.untyped_storage() in self._storages:
+            return True
+        node = base.grad_fn
+        if node is None or node.name() != "ToCopyBackward0":
+            return False
+        return isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
+
+    def recaster(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        """Makes `tensor` again, if it is a view of a frozen weight's cast."""
+        source = self._cast_sources.get(tensor.untyped_storage())
+        if source is None or _torch_private.version(tensor) != 0:
+            return None
+        (weight, version), dtype = source, _torch_private.base(tensor).dtype
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+
+        def recast() -> Tensor:
+            if _torch_private.version(weight) != version:
+                raise RuntimeError(
+                    f"a frozen weight of shape {tuple(weight.shape)} has been modified by an "
+                    "inplace operation since the forward; change it after the backward"
+                )
+            return weight.detach().to(dtype, copy=True).as_strided(*geometry)
+
+        return recast if dtype == tensor.dtype else None
+
+
+def _is_autocast(weight: Tensor) -> bool:
+    return weight.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(weight.device.type)
