@@ -60,14 +60,22 @@ add_library(scrimp_ops OBJECT csrc/bindings/operands.cpp csrc/bindings/codec_ops
                               csrc/bindings/step_ops.cpp csrc/bindings/support_ops.cpp)
 target_link_libraries(scrimp_ops PUBLIC scrimp_cpu scrimp_torch)
 
+set(SCRIMP_SWAP_ENGINE csrc/swap/space.cpp csrc/swap/swap_file.cpp csrc/swap/staging.cpp
+                       csrc/swap/file_tier.cpp csrc/swap/pinned_tier.cpp)
+find_package(Threads REQUIRED)
+add_library(scrimp_swap OBJECT ${SCRIMP_SWAP_ENGINE} csrc/bindings/swap_bindings.cpp)
+target_link_libraries(scrimp_swap PUBLIC scrimp_options Threads::Threads PRIVATE pybind11::module)
+
 pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/cuda_scope.cpp)
-target_link_libraries(_C PRIVATE scrimp_ops ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE scrimp_ops scrimp_swap ${CMAKE_DL_LIBS})
 target_compile_definitions(_C PRIVATE SCRIMP_VERSION="${SKBUILD_PROJECT_VERSION_FULL}"
   SCRIMP_CUDA_VERSION="${SCRIMP_CUDA_VERSION}" SCRIMP_CUDA_ARCHITECTURES="${SCRIMP_CUDA_SUMMARY}")
 # Keeps our static CUDA runtime apart from torch's.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 if(SCRIMP_WITH_CUDA)
-  target_sources(_C PRIVATE ${SCRIMP_CUDA_KERNELS})
+  target_sources(_C PRIVATE ${SCRIMP_CUDA_KERNELS} csrc/swap/gpu.cu)
+else()
+  target_sources(_C PRIVATE csrc/swap/no_gpu.cpp)
 endif()
 install(TARGETS _C LIBRARY DESTINATION scrimp)
 

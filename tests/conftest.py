@@ -14,7 +14,7 @@ if os.environ.get("SCRIMP_TEST_SANITIZED"):
     sys.modules["scrimp._C"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["scrimp._C"])
 
-from tests.support import backends
+from tests.support import backends, swapping
 
 settings.register_profile(
     "seeded",
@@ -44,3 +44,10 @@ def device(request):
     """The CPU, the emulator and a real GPU."""
     with backends.use(request.param) as device:
         yield device
+
+
+@pytest.fixture(params=backends.parameters(swapping.ROUTES))
+def route(request, tmp_path):
+    """Each way that the swap engine has: `route.to` and `route.device`."""
+    with swapping.use(request.param, tmp_path) as chosen:
+        yield chosen

@@ -43,10 +43,8 @@ void in_cuda_scope(const torch::stable::Device& device,
 }
 #else
 void in_cuda_scope(const torch::stable::Device& device, const std::function<void(cuda::Stream)>&) {
-  throw std::runtime_error(
-      "got a tensor on cuda:" + std::to_string(device.index()) +
-      ", but this scrimp was built without CUDA. Put nvcc on the PATH and rebuild it: "
-      "pip install --force-reinstall --no-deps . -C cmake.define.SCRIMP_CUDA=ON");
+  throw std::runtime_error("got a tensor on cuda:" + std::to_string(device.index()) + ", but " +
+                           cuda::kHowToRebuild);
 }
 #endif
 

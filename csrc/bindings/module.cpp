@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "bindings/swap_bindings.h"
 #include "core/cpu_launch.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -14,4 +15,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", [] {
     return cpu::supported_instruction_sets()[static_cast<int>(cpu::instruction_set())];
   });
+  scrimp::bindings::bind_swap(module.def_submodule("swap"));
 }

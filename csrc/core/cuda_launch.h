@@ -7,6 +7,10 @@ namespace scrimp::cuda {
 
 using Stream = void*;
 
+constexpr char kHowToRebuild[] =
+    "this scrimp was built without CUDA. Put nvcc on the PATH and rebuild it: "
+    "pip install --force-reinstall --no-deps . -C cmake.define.SCRIMP_CUDA=ON";
+
 // Queues the kernel on `stream` of the current device, and never waits for it.
 // Throws std::runtime_error if it cannot be launched.
 template <class Kernel>

@@ -24,6 +24,16 @@ def ordered(tensor: Tensor, order: Order) -> Tensor:
     return tensor.permute(*order, *range(len(order), tensor.dim())) if order else tensor
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are just bytes in its device's memory."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and tensor.device.type in ("cpu", "cuda")
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
 def element_span(tensor: Tensor) -> range:
     """Where in its storage it lies, from its first element to its last."""
     start = int(tensor.storage_offset())
@@ -31,6 +41,17 @@ def element_span(tensor: Tensor) -> range:
         return range(start, start)
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return range(start, start + 1 + sum((size - 1) * stride for size, stride in steps))
+
+
+def gapless_span(tensor: Tensor) -> range | None:
+    """Its span, unless that has gaps, which make it better to gather the elements."""
+    span = element_span(tensor)
+    return span if len(span) <= tensor.numel() or 0 in tensor.stride() else None
+
+
+def spread(flat: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    """Puts gathered elements back at their strides."""
+    return flat.new_empty_strided(shape, strides).copy_(flat.view(shape))
 
 
 def is_dense(tensor: Tensor) -> bool:

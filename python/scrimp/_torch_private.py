@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 __all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 CAST = torch.ops.aten._to_copy.default
+DATA: Any = vars(torch._C.TensorBase)["data"]
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def group_timeout(group: Any, device: torch.device) -> timedelta:
@@ -35,3 +37,24 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
 def backward_number() -> int:
     """Different for each backward, and -1 outside one."""
     return torch._C._current_graph_task_id()
+
+
+def without_storage(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass, with `like`'s geometry and dtype and no memory."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the op's schema says it changes."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def is_held_elsewhere(param: torch.Tensor) -> bool:
+    """Whether it has hooks, or a graph, a view or native code refers to it."""
+    has_hooks = bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+    return has_hooks or param._use_count() > 1  # type: ignore[attr-defined]

@@ -8,8 +8,9 @@ from torch.autograd.function import once_differentiable
 
 from scrimp.codecs import Codec
 from scrimp.codecs._codec import check_input, require_codec
+from scrimp.memory._activations import checkpoint
 
-__all__ = ["compress_grad"]
+__all__ = ["checkpoint", "compress_grad"]
 
 
 class _CompressGrad(torch.autograd.Function):

@@ -38,4 +38,10 @@ const uint64_t* meet_warp(unsigned mask, uint64_t value, int line);
 // From now on, cudaSetDevice fails with `error` and the driver reports `version`.
 void pretend_driver(cudaError_t error, int version);
 
+// From now on, a pinned allocation of more than `bytes` fails.
+void limit_pinned_allocations(size_t bytes);
+
+// How often the host has waited for the whole device.
+size_t device_waits();
+
 }  // namespace emulator

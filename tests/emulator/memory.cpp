@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "emulator/emulator.h"
 #include "emulator/streams.h"
 
 using namespace emulator;
@@ -11,6 +12,8 @@ using namespace emulator;
 namespace {
 
 constexpr size_t kAlignment = 256;
+
+size_t largest_pinned = SIZE_MAX;
 
 // Start and length of everything that a copy may reach without staging.
 std::map<const char*, size_t> live;
@@ -59,9 +62,11 @@ cudaError_t free_after_all_work(void* pointer) {
 
 }  // namespace
 
+void emulator::limit_pinned_allocations(size_t bytes) { largest_pinned = bytes; }
+
 cudaError_t cudaMalloc(void** pointer, size_t bytes) { return allocate(pointer, bytes); }
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
-  return allocate(pointer, bytes);
+  return bytes > largest_pinned ? cudaErrorMemoryAllocation : allocate(pointer, bytes);
 }
 cudaError_t cudaMallocAsync(void** pointer, size_t bytes, cudaStream_t) {
   return allocate(pointer, bytes);

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "emulator/emulator.h"
+
 namespace {
 
 // The moment when a stream has finished its first `count` items.
@@ -46,7 +48,7 @@ std::list<CUstream_st>& all_streams() {
 
 std::string fault_text;
 bool has_fault = false;
-size_t uses = 0;
+size_t uses = 0, whole_device_waits = 0;
 
 CUstream_st* resolve(cudaStream_t stream) {
   return !stream || stream == cudaStreamLegacy ? &all_streams().front() : stream;
@@ -106,6 +108,11 @@ void enqueue(cudaStream_t stream, std::function<std::string()> work) {
   push(stream, {{}, std::move(work)});
 }
 
+size_t device_waits() {
+  const auto lock = lock_runtime();
+  return whole_device_waits;
+}
+
 const std::string& last_fault() { return fault_text; }
 
 }  // namespace emulator
@@ -142,6 +149,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 // The stream whose work was queued last goes first, which is the order least likely to be assumed.
 cudaError_t cudaDeviceSynchronize() {
   const auto lock = lock_runtime();
+  ++whole_device_waits;
   std::vector<CUstream_st*> streams;
   for (CUstream_st& stream : all_streams()) streams.push_back(&stream);
   std::sort(streams.begin(), streams.end(),

@@ -22,7 +22,9 @@ KINDS = ("cpu", "emulated-shuffled", "cuda")
 
 
 def parameters(names):
-    return [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for name in names]
+    return [
+        pytest.param(name, marks=[pytest.mark.cuda] * name.startswith("cuda")) for name in names
+    ]
 
 
 def missing(what):

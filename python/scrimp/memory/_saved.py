@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _torch_private
-from scrimp._layout import element_span, is_dense
+from scrimp._layout import element_span, gapless_span, is_dense, is_plain, spread
 from scrimp.memory._weight_watch import WeightWatch
 
 
@@ -89,7 +89,7 @@ class ActivationHooks(ABC):
         self._entered.pop().close()
 
     def pack(self, tensor: Tensor) -> Saved:
-        if not _is_plain(tensor) or self._weights.holds(tensor):
+        if not _is_storable(tensor) or self._weights.holds(tensor):
             return Saved(tensor, None)
         recast = self._weights.recaster(tensor)
         if recast is not None or not self.accepts(tensor):
@@ -98,27 +98,21 @@ class ActivationHooks(ABC):
         span = _span_to_store(tensor)
         if span is None:
             stored = self.store(tensor.detach().contiguous().view(-1))
-            return Saved(tensor, partial(_spread, stored, *geometry), stored)
+            return Saved(tensor, lambda: spread(stored.get(), *geometry), stored)
         copies = self._copies.setdefault(tensor.untyped_storage(), weakref.WeakSet())
         copy = next((copy for copy in copies if copy.holds(tensor)), None)
         if copy is None:
             flat = tensor.detach().as_strided((len(span),), (1,), span.start)
             copy = _Copy(self.store(flat), span, tensor)
             copies.add(copy)
-        return Saved(tensor, partial(copy.view, *geometry, tensor.storage_offset()), copy.stored)
+        return Saved(tensor, partial(copy.view, *geometry, element_span(tensor).start), copy.stored)
 
     def unpack(self, saved: Saved) -> Tensor:
         return saved.unpack()
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor
-        and tensor.layout == torch.strided
-        and tensor.device.type in ("cpu", "cuda")
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and tensor.numel() > 0
-    )
+def _is_storable(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _span_to_store(tensor: Tensor) -> range | None:
@@ -132,9 +126,4 @@ def _span_to_store(tensor: Tensor) -> range | None:
         if is_inside and 4 * len(span) >= len(whole) and 8 * tensor.numel() >= len(span):
             return whole
     # What lies in the gaps may change under another version counter, as an LSTM's gates do.
-    return span if len(span) <= tensor.numel() or 0 in tensor.stride() else None
-
-
-def _spread(stored: Stored, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
-    flat = stored.get()
-    return flat.new_empty_strided(shape, strides).copy_(flat.view(shape))
+    return gapless_span(tensor)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ class _CastRecorder(_torch_private.DispatchMode):
     """Notes which weight each cast came from. A frozen weight's cast leaves no other trace."""
 
     def __init__(self, sources: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._sources = sources
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,7 +38,7 @@ class WeightWatch:
     def watching(self) -> Iterator[None]:
         """Follows the modules that this thread calls."""
         thread = threading.get_ident()
-        recording: list[tuple[nn.Module, _CastRecorder]] = []
+        recording: list[tuple[nn.Module, ExitStack]] = []
 
         def enter(module: nn.Module, _: object) -> None:
             if threading.get_ident() != thread or torch.compiler.is_compiling():
@@ -49,11 +49,12 @@ class WeightWatch:
                     self._storages[tensor.untyped_storage()] = True
             # A dispatch mode slows every op, so it is on only where it is needed.
             if any(not w.requires_grad and _is_autocast(w) for w in weights):
-                recording.append((module, _CastRecorder(self._cast_sources).__enter__()))
+                recording.append((module, ExitStack()))
+                recording[-1][1].enter_context(_CastRecorder(self._cast_sources))
 
         def leave(module: nn.Module, *_: object) -> None:
             if threading.get_ident() == thread and recording and recording[-1][0] is module:
-                recording.pop()[1].__exit__(None, None, None)
+                recording.pop()[1].close()
 
         with (
             register_module_forward_pre_hook(enter),
@@ -63,7 +64,7 @@ class WeightWatch:
                 yield
             finally:
                 while recording:  # torch calls no hook after a KeyboardInterrupt.
-                    recording.pop()[1].__exit__(None, None, None)
+                    recording.pop()[1].close()
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether it is a view of a weight, of a buffer, or of a trained weight's cast."""
@@ -89,7 +90,8 @@ class WeightWatch:
                     f"a frozen weight of shape {tuple(weight.shape)} has been modified by an "
                     "inplace operation since the forward; change it after the backward"
                 )
-            return weight.detach().to(dtype, copy=True).as_strided(*geometry)
+            cast: Tensor = weight.detach().to(dtype, copy=True)
+            return cast.as_strided(*geometry)
 
         return recast if dtype == tensor.dtype else None
 

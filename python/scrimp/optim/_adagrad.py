@@ -1,6 +1,7 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
+from scrimp._swap.port import Place
 from scrimp.optim import _state
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._optimizer import FusedOptimizer, options
@@ -54,6 +55,7 @@ class Adagrad(FusedOptimizer):
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = True,
         step_in_backward: bool = False,
+        offload: Place | None = None,
     ) -> None:
         super().__init__(params, options(locals()))
         self._create_state(for_frozen=False)

@@ -3,6 +3,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from scrimp._swap.port import Place
 from scrimp.optim._optimizer import FusedOptimizer, options
 from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
 
@@ -79,6 +80,7 @@ class Adam(FusedOptimizer):
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = True,
         step_in_backward: bool = False,
+        offload: Place | None = None,
     ) -> None:
         super().__init__(params, _checked_as_torch_does(options(locals())))
 
@@ -106,5 +108,6 @@ class AdamW(Adam):
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = True,
         step_in_backward: bool = False,
+        offload: Place | None = None,
     ) -> None:
         super().__init__(params, decoupled_weight_decay=True, **options(locals()))

@@ -1,13 +1,15 @@
 """Gathers parameters into calls of the step kernel."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from scrimp import _ops
 from scrimp._layout import Staging, ordered, require_supported
-from scrimp.optim import _shards, _state
+from scrimp._swap.tensor import is_offloaded
+from scrimp.optim import _shards, _state, _streaming
 from scrimp.optim._rule import Group, Rule
 from scrimp.optim._state import State
 
@@ -31,6 +33,7 @@ class Batch:
         self._staging = Staging()
         self._row_copies: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []
         self._sharded: list[Tensor] = []
+        self._is_streamed = False
 
     def add(self, entries: Iterable[tuple[int, Tensor]], states: Mapping[Tensor, State]) -> None:
         """Takes those on this batch's device that have a gradient, each with its number."""
@@ -39,6 +42,7 @@ class Batch:
         call, names, columns, device = self.call, self._names, self._columns, self._device_index
         bits, float_types, float32 = call.state_bits, _ops.FLOAT_TYPES, torch.float32
         weights, starts, keys, gradients = call.weights, call.starts, call.keys, self.gradients
+        plain_types = _PLAIN_TYPES if self.group["offload"] is None else ()
         for key, param in entries:
             gradient = param.grad
             if gradient is None:
@@ -50,7 +54,7 @@ class Batch:
             counter = state.get("step")
             if (
                 type(counter) is Tensor
-                and type(param) in _PLAIN_TYPES
+                and type(param) in plain_types
                 and state.get("bits", 32) == bits
                 and names <= state.keys()
                 and "order" not in state
@@ -94,6 +98,7 @@ class Batch:
         for name, column in self._columns:
             view = _state.kernel_view(state[name], param, bits, order)
             column.append(self._staging.writable(view))
+        self._is_streamed |= self.group["offload"] is not None or is_offloaded(param)
         return None
 
     def _add_rows(self, param: Tensor, gradient: Tensor, state: State) -> None:
@@ -111,15 +116,17 @@ class Batch:
         loss_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
     ) -> None:
-        _ops.step(
-            self.call,
-            self.gradients,
-            self.counters,
+        kernel = partial(
+            _ops.step,
             stochastic=self.group["stochastic_rounding"],
             grad_norm=grad_norm,
             loss_scale=loss_scale,
             found_inf=found_inf,
         )
+        if self._is_streamed:
+            _streaming.step(self.call, self.gradients, self.counters, kernel)
+        else:
+            kernel(self.call, self.gradients, self.counters)
         self._staging.write_back()
         for whole, rows, values in self._row_copies:
             whole[rows] = values
@@ -153,6 +160,6 @@ def gradient_norm(batches: Iterable[Batch]) -> Tensor | None:
             parts.setdefault((device, batch.process_groups.get(i, ())), []).append(gradient)
     total = None
     for (device, process_groups), gradients in parts.items():
-        part = _shards.sum_over(_ops.sum_squares(gradients, device), process_groups)
+        part = _shards.sum_over(_streaming.sum_squares(gradients, device), process_groups)
         total = part if total is None else total + part.to(total.device)
     return None if total is None else total.sqrt()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from scrimp._swap.snapshot import with_plain_tensors
 from scrimp.optim import _shards, _state
 from scrimp.optim._rule import STATE_BITS, Group, GroupRules, Rule
 from scrimp.optim._state import State
@@ -19,13 +20,14 @@ FORMAT_VERSION = 1
 _KEPT_ON_LOAD = (
     "state_bits",
     "step_in_backward",
+    "offload",
     "format_version",
     "foreach",
     "fused",
     "capturable",
     "codec",
 )
-_EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward")
+_EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward", "offload")
 _DESCRIPTIONS = ("bits", "shape", "order")
 
 
@@ -133,7 +135,7 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
     for number, param, _, state in entries:
         _check_state(state, param, rule, f"the checkpoint's state for parameter {number}")
     return {
-        param: _state.converted(state, param, rule, group["state_bits"])
+        param: _state.converted(state, param, rule, group, group["state_bits"])
         for _, param, group, state in entries
     }
 
@@ -193,9 +195,11 @@ def export(groups: list[Group], saved: StateDict, rule: Rule) -> StateDict:
     """`saved` with fp32 state, and without what torch's optimizers do not know."""
     names = [name for group in saved["param_groups"] for name in group["params"]]
     states = {}
-    for number, param, _, state in saved_states(groups, saved):
-        plain = _state.converted(state, param, rule, 32) | {"step": state["step"].to("cpu").clone()}
+    for number, param, group, state in saved_states(groups, saved):
+        plain = _state.converted(state, param, rule, group, 32) | {
+            "step": state["step"].to("cpu").clone()
+        }
         states[names[number]] = {k: v for k, v in plain.items() if k not in _DESCRIPTIONS}
     dropped = (*_EXTRAS, "format_version")
     plain_groups = [{k: v for k, v in g.items() if k not in dropped} for g in saved["param_groups"]]
-    return {"state": states, "param_groups": plain_groups}
+    return {"state": with_plain_tensors(states), "param_groups": plain_groups}

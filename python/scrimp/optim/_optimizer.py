@@ -10,11 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from scrimp._hooks import release_gradients
+from scrimp._swap.snapshot import with_plain_tensors
 from scrimp.optim import _checkpoint
 from scrimp.optim._backward import BackwardStepper
 from scrimp.optim._batch import gather, gradient_norm
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._rule import Group, Rule
+from scrimp.optim._state import checked_place, store_for
 
 
 class FusedOptimizer(Optimizer):
@@ -30,6 +32,9 @@ class FusedOptimizer(Optimizer):
         step_in_backward: steps each parameter during the backward and frees its gradient. Still
             call `step()` after each backward. It rules out clipping, closures, GradScaler,
             DistributedDataParallel and edits of `p.grad`; see `accumulate()` for accumulation.
+        offload: keeps the state outside the device, with the same results. With "cpu" it stays in
+            host memory, where the CPU takes the step. With a directory it passes through the
+            device a window at a time.
     """
 
     rule: ClassVar[Rule]
@@ -39,6 +44,7 @@ class FusedOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self.rule.check(defaults)
+        defaults["offload"] = checked_place(defaults)
         self._backward = BackwardStepper(self)
         super().__init__(params, defaults)
 
@@ -61,7 +67,10 @@ class FusedOptimizer(Optimizer):
         """Adds a group, unless one of its options is invalid."""
         if isinstance(param_group, dict):
             self.rule.check(self.defaults | param_group)
+            param_group["offload"] = checked_place(self.defaults | param_group)
         super().add_param_group(param_group)
+        for param in param_group["params"][:1]:
+            store_for(param_group, param.device)  # Warns now if it saves nothing.
         release_gradients(param_group["params"])
         # In the groups, because distributed checkpoint drops any other key of a state dict.
         param_group["format_version"] = _checkpoint.FORMAT_VERSION
@@ -98,6 +107,15 @@ class FusedOptimizer(Optimizer):
             yield
         finally:
             self._backward.is_paused = was_paused
+
+    def state_dict(self) -> StateDict:
+        """As torch's. Offloaded state is copied to the CPU or, from a directory, mapped."""
+
+        def copy_offloaded(_: Optimizer, saved: StateDict) -> StateDict:
+            return saved | {"state": with_plain_tensors(saved["state"])}
+
+        with self.register_state_dict_post_hook(copy_offloaded, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads our checkpoint or torch's, converting it to this optimizer's `state_bits`.

@@ -1,5 +1,6 @@
 from torch.optim.optimizer import ParamsT
 
+from scrimp._swap.port import Place
 from scrimp.optim._optimizer import FusedOptimizer, options
 from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
 
@@ -44,5 +45,6 @@ class SGD(FusedOptimizer):
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = True,
         step_in_backward: bool = False,
+        offload: Place | None = None,
     ) -> None:
         super().__init__(params, options(locals()))

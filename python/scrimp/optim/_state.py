@@ -12,10 +12,16 @@ from torch import Tensor
 
 from scrimp import _ops
 from scrimp._layout import Order, memory_order, ordered, unflatten_like
+from scrimp._swap.cell import Store, state_store
+from scrimp._swap.port import SMALLEST_SWAPPED, as_place, require_usable, saves_memory
+from scrimp._swap.tensor import is_offloaded, offloaded, repeated
 from scrimp.optim import _shards
 from scrimp.optim._rule import Group, Rule, Slot
 
 State = dict[str, Any]
+
+WINDOW = 1 << 20
+"""The most elements of offloaded state that one call of the kernel takes."""
 
 _SCALE_BYTES_PER_BLOCK = 16
 _MOST_DIMS = 64
@@ -45,7 +51,48 @@ def convert_flat(flat: Tensor, from_bits: int, to_bits: int, size: int, signed: 
     return target
 
 
+def checked_place(group: Group) -> str | None:
+    """The group's `offload` as plain text, which any checkpoint can hold."""
+    if group["offload"] is None:
+        return None
+    place = as_place(group["offload"], "offload")
+    require_usable(place)
+    return place
+
+
+def store_for(group: Group, device: torch.device) -> Store | None:
+    if group["offload"] is None:
+        return None
+    place = as_place(group["offload"], "offload")
+    return state_store(place) if saves_memory(place, device) else None
+
+
+def _store_for_array(group: Group, nbytes: int, device: torch.device) -> Store | None:
+    store = store_for(group, device)
+    return store if nbytes >= SMALLEST_SWAPPED else None
+
+
+def placed(flat: Tensor, group: Group) -> Tensor:
+    """A new array, moved to where the group keeps its state."""
+    store = _store_for_array(group, flat.nbytes, flat.device)
+    return flat if store is None else offloaded(flat, store)
+
+
+def is_misplaced(array: Tensor, group: Group) -> bool:
+    """Whether it should be offloaded and is not, as after unpickling."""
+    array = _shards.local(array)
+    return not is_offloaded(array) and bool(_store_for_array(group, array.nbytes, array.device))
+
+
 def new_flat(slot: Slot, group: Group, size: int, device: torch.device) -> Tensor:
+    length, dtype = flat_length(size, group["state_bits"]), flat_dtype(group["state_bits"])
+    store = _store_for_array(group, length * dtype.itemsize, device)
+    if store is None:
+        return _initial_values(slot, group, size, device)
+    return repeated(_initial_values(slot, group, min(size, WINDOW), device), length, store)
+
+
+def _initial_values(slot: Slot, group: Group, size: int, device: torch.device) -> Tensor:
     bits = group["state_bits"]
     initial = float(group[slot.initial_key]) if slot.initial_key else 0.0
     if not is_packed(bits) or initial == 0:
@@ -109,8 +156,8 @@ def _without_arrays(param: Tensor, bits: int, order: Order, step: float | Tensor
     return state
 
 
-def converted(state: State, param: Tensor, rule: Rule, bits: int) -> State:
-    """A copy of our state or torch's, at `bits` and on the parameter's device."""
+def converted(state: State, param: Tensor, rule: Rule, group: Group, bits: int) -> State:
+    """A copy of our state or torch's, at `bits` and where the group keeps its state."""
     old_bits = state.get("bits", 32)
     # Packed elements cannot be reordered without rounding them again.
     order = order_of(state, param) if is_packed(old_bits) else memory_order(_shards.local(param))
@@ -124,7 +171,7 @@ def converted(state: State, param: Tensor, rule: Rule, bits: int) -> State:
         flat_bits = old_bits if is_packed(old_bits) else 32
         flat = flat.to(flat_dtype(flat_bits)).contiguous()
         flat = convert_flat(flat, flat_bits, bits, local_size(param), slot.signed)
-        result[slot.name] = _stored(flat, param, bits, order)
+        result[slot.name] = _stored(placed(flat, group), param, bits, order)
     return result
 
 
@@ -142,8 +189,14 @@ def complete(state: State, param: Tensor, rule: Rule, group: Group) -> None:
     bits = group["state_bits"]
     if not state:
         state.update(_without_arrays(param, bits, memory_order(_shards.local(param)), 0.0))
-    elif state.get("bits", 32) != bits or not _is_counter_for(state.get("step"), param):
-        replacement = converted(state, param, rule, bits)
+    elif (
+        state.get("bits", 32) != bits
+        or not _is_counter_for(state.get("step"), param)
+        or any(
+            is_misplaced(state[s.name], group) for s in rule.slots if state.get(s.name) is not None
+        )
+    ):
+        replacement = converted(state, param, rule, group, bits)
         for key in ("bits", "shape", "order"):
             state.pop(key, None)
         state.update(replacement)

@@ -1,0 +1,106 @@
+"""Keeps a model's weights, and their gradients, outside its device.
+
+An offloaded weight is a tensor subclass that loads its values for each op, so it needs no care
+from code that holds, saves or replays it, beyond not asking for its storage.
+"""
+
+import weakref
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from scrimp import _torch_private
+from scrimp._swap.cell import Store
+from scrimp._swap.port import SMALLEST_SWAPPED, Place, as_place, require_usable, saves_memory
+from scrimp._swap.snapshot import with_plain_tensors
+from scrimp._swap.tensor import OffloadedTensor, is_offloaded, offloaded
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def offload_weights(model: Model, to: Place, device: torch.device | str | None = None) -> Model:
+    """Swaps out the model's weights, and returns it. An op loads those it needs, for that moment.
+
+    Gradients are swapped out as the backward makes them. Parameters stay the same objects under
+    the same names. Call this before building an optimizer or wrapping the model.
+
+    Args:
+        model: on any device. Parameters on the meta device get their values later, from
+            `load_state_dict` or an initializer.
+        to: "cpu" for pinned host memory, or a directory.
+        device: where the model computes; by default, where it is. Buffers, and weights under
+            16 KiB, move there.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    place = as_place(to)
+    require_usable(place)
+    target = None if device is None else torch.empty(0, device=device).device
+    if target is not None and target.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {target}; pass a CPU or a CUDA device")
+    _require_offloadable(model)
+    store, cells = Store(place), []
+    for param in model.parameters():
+        home = target or (torch.device("cpu") if param.is_meta else param.device)
+        if saves_memory(place, home) and (param.nbytes >= SMALLEST_SWAPPED or param.is_meta):
+            stand_in = offloaded(param, store, home)
+            cells.append(stand_in.cell)
+            _replace(param, stand_in)
+        elif param.is_meta:
+            raise ValueError('to="cpu" cannot hold a meta model for the CPU; pass a directory')
+        elif param.device != home:
+            _replace(param, param.detach().to(home))
+    store.port.settle(0)
+    store.expect(cells)
+    for module in model.modules() if target is not None else ():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(target))
+    model.register_state_dict_post_hook(_save_plain_tensors)  # type: ignore[no-untyped-call]
+    return model
+
+
+def _require_offloadable(model: nn.Module) -> None:
+    for name, param in model.named_parameters():
+        if is_offloaded(param):
+            raise ValueError(f"{name} is offloaded already; call offload_weights once")
+        if type(param) is not nn.Parameter or param.layout != torch.strided:
+            raise TypeError(
+                f"{name} is a {type(param).__name__} with layout {param.layout}, and only dense, "
+                "plain parameters can be offloaded. Offload the submodules that have those"
+            )
+        if weakref.getweakrefs(param) or _torch_private.is_held_elsewhere(param):
+            raise RuntimeError(
+                f"{name} has hooks or is part of a live graph. Call offload_weights first: before "
+                "any forward, DistributedDataParallel or optimizer"
+            )
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise ValueError(
+                f"buffer {name} is on the meta device, and buffers are not offloaded. Give it "
+                "real values first"
+            )
+
+
+def _replace(param: nn.Parameter, values: Tensor) -> None:
+    new, gradient, is_trained = nn.Parameter(values, False), param.grad, param.requires_grad
+    vars(new).update(vars(param))
+    torch.utils.swap_tensors(param, new)
+    if gradient is not None:
+        param.grad = gradient.to(param.device)
+    if is_offloaded(param) and (param.is_floating_point() or param.is_complex()):
+        # A frozen weight may be trained later, and takes a hook only while it is not frozen.
+        param.requires_grad_().register_post_accumulate_grad_hook(_offload_gradient)
+    param.requires_grad_(is_trained)
+
+
+def _offload_gradient(param: OffloadedTensor) -> None:
+    gradient = param.grad
+    if type(gradient) is Tensor and gradient.layout == torch.strided and not gradient.requires_grad:
+        swapped = offloaded(gradient, param.cell.store)
+        swapped.cell.is_foreseen = False
+        param.grad = swapped
+
+
+def _save_plain_tensors(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
+    state.update(with_plain_tensors({k: v for k, v in state.items() if k.startswith(prefix)}))
