@@ -162,7 +162,7 @@ def test_cpu_to_cpu_says_that_it_saves_nothing(tmp_path):
 
 def test_checkpoint_keeps_nothing_on_the_device(route):
     def block(pair, *, scale):
-        return nn.functional.dropout(pair[0].sin() * pair[1] * scale)
+        return nn.functional.dropout((pair[0] * pair[1] + scale).sin())
 
     def forward(run):
         torch.manual_seed(1)

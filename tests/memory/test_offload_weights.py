@@ -190,7 +190,7 @@ def test_changing_a_weight_before_the_backward_still_raises(tmp_path):
 
 def test_a_full_disk_leaves_a_model_that_works(tmp_path):
     model = Language().eval()
-    expected = model()
+    expected = model().detach()
     with swapping.file_size_limit(MIB // 4), pytest.raises(OSError, match="too large"):
         offload_weights(model, tmp_path)
     assert_equal(model(), expected)

@@ -121,8 +121,6 @@ class Store:
     def foresee(self, cell: Cell, span: range) -> None:
         """Notes a read, and prefetches what is likely to be read next."""
         (before, last), read = self._latest, self._named(cell, span)
-        if read == last:
-            return
         if len(self._successors) > _MOST_REMEMBERED:
             self._successors.clear()
         self._successors[before, last] = read
