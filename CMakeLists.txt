@@ -35,9 +35,11 @@ if(SCRIMP_SANITIZE)
   target_link_options(scrimp_options INTERFACE ${sanitizers})
 endif()
 
-set(SCRIMP_CPU_KERNELS csrc/codecs/codecs_cpu.cpp csrc/optim/optim_cpu.cpp)
+set(SCRIMP_CPU_KERNELS csrc/codecs/codecs_cpu.cpp csrc/optim/optim_cpu.cpp
+                       csrc/activations/activations_cpu.cpp)
 set(SCRIMP_CUDA_KERNELS csrc/core/cuda_launch.cu csrc/codecs/codecs_cuda.cu
-                        csrc/optim/optim_cuda.cu csrc/optim/total_cuda.cu)
+                        csrc/optim/optim_cuda.cu csrc/optim/total_cuda.cu
+                        csrc/activations/activations_cuda.cu)
 
 add_library(scrimp_cpu STATIC csrc/core/cpu_launch.cpp)
 target_link_libraries(scrimp_cpu PUBLIC scrimp_options)
@@ -57,7 +59,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_library(scrimp_ops OBJECT csrc/bindings/operands.cpp csrc/bindings/codec_ops.cpp
-                              csrc/bindings/step_ops.cpp csrc/bindings/support_ops.cpp)
+                              csrc/bindings/step_ops.cpp csrc/bindings/support_ops.cpp
+                              csrc/bindings/activation_ops.cpp)
 target_link_libraries(scrimp_ops PUBLIC scrimp_cpu scrimp_torch)
 
 pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/cuda_scope.cpp)

@@ -190,6 +190,20 @@ Operand Operands::state(const Tensor& tensor, Name name, Format format, int64_t 
   return floats(tensor, name, size, access);
 }
 
+Operand Operands::plain(const Tensor& tensor, Name name, ScalarType type, int64_t size,
+                        Access access, int alignment) const {
+  require_type(tensor, name, type);
+  if (tensor.numel() != size) {
+    refuse(name, " has ", tensor.numel(), " elements, but must have ", size);
+  }
+  require_contiguous(tensor, name);
+  uint8_t* const first = data(tensor, name, access);
+  if (size > 0 && reinterpret_cast<uintptr_t>(first) % alignment != 0) {
+    refuse(name, " does not start on a multiple of ", alignment, " bytes; pass a clone of it");
+  }
+  return {{first}, size * static_cast<int64_t>(tensor.element_size()), name};
+}
+
 void* Operands::scalar(const Tensor& tensor, Name name, ScalarType type, Access access) const {
   require_type(tensor, name, type);
   if (tensor.numel() != 1) refuse(name, " has ", tensor.numel(), " elements, but must have 1");

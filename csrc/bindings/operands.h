@@ -71,6 +71,9 @@ class Operands {
   // One packet, or a matrix with one in each row.
   PacketsOperand packets(const Tensor& tensor, Name name, Format format, int64_t size) const;
   Operand state(const Tensor& tensor, Name name, Format format, int64_t size, Access access) const;
+  // `size` contiguous elements of `type`, which start on a multiple of `alignment` bytes.
+  Operand plain(const Tensor& tensor, Name name, ScalarType type, int64_t size, Access access,
+                int alignment = 1) const;
   // One element, of `type`.
   void* scalar(const Tensor& tensor, Name name, ScalarType type, Access access) const;
 

@@ -238,4 +238,49 @@ SCRIMP_DEVICE GroupScales largest_magnitudes(const Tile& x) {
 SCRIMP_DEVICE GroupScales load_scales(const uint8_t* data) { return read<GroupScales>(data); }
 SCRIMP_DEVICE void store_scales(const GroupScales& scales, uint8_t* data) { write(data, scales); }
 
+SCRIMP_DEVICE Vec rounded_to(Format format, Vec x) {
+  if (format == Format::kFloat32) return x;
+  return format == Format::kBFloat16 ? from_bfloat16(to_bfloat16(x)) : from_float16(to_float16(x));
+}
+
+using Longs = int64_t __attribute__((vector_size(8 * kLanes)));
+
+template <class Integer>
+SCRIMP_DEVICE void load_integers(Tile& x, const Integer* array, Block block) {
+  const Integer* data = array + block.index * kBlock;
+  Integer padded[kBlock];
+  if (__builtin_expect(block.count < kBlock, 0)) {
+    std::memset(padded, 0, sizeof padded);
+    std::memcpy(padded, data, block.count * sizeof(Integer));
+    data = padded;
+  }
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    if constexpr (sizeof(Integer) == 1) {
+      x.part[i] = to_float(widen(read<Chars>(data + i * kLanes)));
+    } else {
+      Longs wide;
+      std::memcpy(&wide, data + i * kLanes, sizeof wide);
+      x.part[i] = to_float(__builtin_convertvector(wide, Bits));
+    }
+  }
+}
+
+template <class Integer>
+SCRIMP_DEVICE void store_integers(const Tile& x, Integer* array, Block block) {
+  Integer padded[kBlock];
+  const bool is_partial = __builtin_expect(block.count < kBlock, 0);
+  Integer* const data = is_partial ? padded : array + block.index * kBlock;
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) {
+    if constexpr (sizeof(Integer) == 1) {
+      write(data + i * kLanes, to_chars(to_integer(x.part[i])));
+    } else {
+      const Longs wide = __builtin_convertvector(to_integer(x.part[i]), Longs);
+      std::memcpy(data + i * kLanes, &wide, sizeof wide);
+    }
+  }
+  if (is_partial) std::memcpy(array + block.index * kBlock, padded, block.count * sizeof(Integer));
+}
+
 }  // namespace scrimp::SCRIMP_TARGET

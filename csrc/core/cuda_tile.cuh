@@ -276,4 +276,57 @@ SCRIMP_DEVICE void store_scales(const GroupScales& scales, uint8_t* data) {
   write(data + 8, scales.group[1]);
 }
 
+SCRIMP_DEVICE Vec rounded_to(Format format, Vec x) {
+  return format == Format::kFloat32 ? x : from_16_bits(to_16_bits(x, format), format);
+}
+
+template <class Integer>
+SCRIMP_DEVICE void load_integers(Tile& x, const Integer* array, Block block) {
+  const Integer* data = array + block.index * kBlock;
+  const auto* bytes = reinterpret_cast<const uint8_t*>(data);
+  if (!allows_wide_access(bytes, block)) {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      const int element = element_numbers(i);
+      x.part[i] = element < block.count ? to_float(static_cast<Bits>(data[element])) : 0.f;
+    }
+  } else if constexpr (sizeof(Integer) == 1) {
+    const HalfTileBytes halves[] = {load_bytes(bytes), load_bytes(bytes + kBlock / 2)};
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) x.part[i] = to_float(halves[i / 4].part[i % 4]);
+  } else {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; i += 2) {
+      // The high words are zero. Using them keeps the load in one piece.
+      const uint4 pair = read<uint4>(data + element_numbers(i));
+      x.part[i] = to_float(pair.x | pair.y), x.part[i + 1] = to_float(pair.z | pair.w);
+    }
+  }
+}
+
+template <class Integer>
+SCRIMP_DEVICE void store_integers(const Tile& x, Integer* array, Block block) {
+  Integer* const data = array + block.index * kBlock;
+  auto* const bytes = reinterpret_cast<uint8_t*>(data);
+  if (!allows_wide_access(bytes, block)) {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      const int element = element_numbers(i);
+      if (element < block.count) data[element] = static_cast<Integer>(to_integer(x.part[i]));
+    }
+  } else if constexpr (sizeof(Integer) == 1) {
+    HalfTileBytes halves[2];
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) halves[i / 4].part[i % 4] = to_integer(x.part[i]);
+    store_bytes(halves[0], bytes);
+    store_bytes(halves[1], bytes + kBlock / 2);
+  } else {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; i += 2) {
+      write(data + element_numbers(i),
+            uint4{to_integer(x.part[i]), 0u, to_integer(x.part[i + 1]), 0u});
+    }
+  }
+}
+
 }  // namespace scrimp::cuda

@@ -17,6 +17,8 @@ from scrimp import _C as extension
 __all__ = ["extension"]
 
 BLOCK = 256
+# As csrc/activations/jobs.h has them.
+PLANE_BYTES, RANGE_BYTES, MOST_CODE_BITS, _MASK_CHUNK = BLOCK // 8, 8, 22, 8 * BLOCK
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 library: Any = torch.ops.scrimp
@@ -38,6 +40,15 @@ for _name in (
     "owner_step",
     "convert_state",
     "sum_squares",
+    "pack_mask",
+    "unpack_mask",
+    "relu",
+    "apply_mask",
+    "choose_widths",
+    "quantize",
+    "dequantize",
+    "pack_indices",
+    "unpack_indices",
 ):
     torch.library.register_fake(f"scrimp::{_name}", _check_devices)
 
@@ -192,3 +203,73 @@ def sum_squares(inputs: list[Tensor], device: torch.device) -> Tensor:
     total = torch.empty((), dtype=torch.float64, device=device)
     library.sum_squares(inputs, total)
     return total
+
+
+def _new_planes(like: Tensor, bits: int) -> Tensor:
+    return like.new_empty(block_count(like.numel()) * bits * PLANE_BYTES, dtype=torch.uint8)
+
+
+def pack_mask(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A bit for each element that is not zero, and the constants of a float `x`.
+
+    Each constant is what 2,048 elements hold besides +0: 0 if nothing, and NaN if several values.
+    """
+    chunks = 0 if x.dtype == torch.bool else (x.numel() + _MASK_CHUNK - 1) // _MASK_CHUNK
+    mask, constants = _new_planes(x, 1), x.new_empty(chunks, dtype=torch.float32)
+    library.pack_mask(x, mask, constants)
+    return mask, constants
+
+
+def unpack_mask(mask: Tensor, constant: float, output: Tensor) -> None:
+    """output = `constant` where a bit is set, and zero elsewhere."""
+    library.unpack_mask(mask, constant, output)
+
+
+def relu(x: Tensor, output: Tensor) -> Tensor:
+    """output = relu(x). Returns a bit for each element, set where the gradient passes."""
+    mask = _new_planes(x, 1)
+    library.relu(x, output, mask)
+    return mask
+
+
+def apply_mask(x: Tensor, output: Tensor, mask: Tensor, scale: float | None) -> None:
+    """output = x * bit * scale. Without a scale, even an inf or NaN gives 0 at a clear bit."""
+    library.apply_mask(x, output, mask, scale)
+
+
+def quantize(x: Tensor, bits: int, key: int) -> Tensor:
+    """The records of `x`, rounded at random to `bits` bits."""
+    size = block_count(x.numel()) * (RANGE_BYTES + bits * PLANE_BYTES)
+    records = x.new_empty(size, dtype=torch.uint8)
+    library.quantize(x, records, bits, None, key)
+    return records
+
+
+def quantize_within(x: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+    """The records of `x` to within `bound`, and the running total of their planes."""
+    plane_ends = x.new_empty(block_count(x.numel()), dtype=torch.int32)
+    library.choose_widths(x, bound, plane_ends)
+    planes = int(plane_ends.cumsum_(0)[-1]) if len(plane_ends) else 0
+    records = x.new_empty(len(plane_ends) * RANGE_BYTES + planes * PLANE_BYTES, dtype=torch.uint8)
+    library.quantize(x, records, 0, plane_ends, 0)
+    return records, plane_ends
+
+
+def dequantize(records: Tensor, widths: int | Tensor, output: Tensor) -> None:
+    """`widths` is the bits, or the running total of planes. `output` has the input's dtype."""
+    bits, plane_ends = (widths, None) if isinstance(widths, int) else (0, widths)
+    library.dequantize(records, bits, plane_ends, output)
+
+
+def pack_indices(indices: Tensor, bases: Tensor, bits: int) -> Tensor:
+    """The low `bits` bits of indices[i] - bases[i % period], for int64 indices under 2^24.
+
+    `bases` is fp32, and goes on repeating for one block past the period.
+    """
+    planes = _new_planes(indices, bits)
+    library.pack_indices(indices, bases, bits, planes)
+    return planes
+
+
+def unpack_indices(planes: Tensor, bases: Tensor, bits: int, output: Tensor) -> None:
+    library.unpack_indices(output, bases, bits, planes)

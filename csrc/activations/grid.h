@@ -1,0 +1,78 @@
+// The levels that a block's elements round to: evenly spaced from its least to its greatest.
+// A block with zeros and nothing below them, such as a ReLU's output, keeps code 0 for those and
+// spreads the other codes over its positive elements. Which elements are zero then never changes.
+#pragma once
+
+#include "activations/jobs.h"
+#include "core/tile.h"
+
+namespace scrimp::SCRIMP_TARGET {
+
+// As it is stored. A block that keeps its zeros says so by negating `signed_high`.
+struct Range {
+  float low, signed_high;
+
+  SCRIMP_DEVICE bool keeps_zeros() const { return signed_high < low; }
+  SCRIMP_DEVICE float high() const { return keeps_zeros() ? -signed_high : signed_high; }
+  SCRIMP_DEVICE bool is_bounded() const { return is_finite(low) && is_finite(signed_high); }
+  // The whole span can overflow.
+  SCRIMP_DEVICE float half_span() const { return high() * 0.5f - low * 0.5f; }
+};
+
+// Integers in the order of the floats, with NaNs beyond the infinities.
+SCRIMP_DEVICE Bits rank_of(Vec x) {
+  return bits_of(x) ^ ((0u - (bits_of(x) >> 31)) | 0x80000000u);
+}
+
+SCRIMP_DEVICE float at_rank(uint32_t rank) {
+  return __builtin_bit_cast(float, rank >> 31 ? rank ^ 0x80000000u : ~rank);
+}
+
+// Loads a block and finds its range. The padding repeats the first element, to stay inside it.
+SCRIMP_DEVICE Range load_with_range(Tile& x, Array array, Block block) {
+  const Lookahead ahead(array, block);
+  load_floats(x, array, block);
+  if (block.count < kBlock) {
+    const uint32_t count = block.count;
+    const float first = __builtin_bit_cast(
+        float, tile_max([&](int i) { return element_numbers(i) == 0u ? bits_of(x.part[i]) : Bits{}; }));
+    SCRIMP_FOR_PARTS (i) x.part[i] = element_numbers(i) < count ? x.part[i] : splat(first);
+  }
+  const float high = at_rank(tile_max([&](int i) {
+    ahead.fetch(i);
+    return rank_of(x.part[i]);
+  }));
+  const float low = at_rank(~tile_max([&](int i) { return ~rank_of(x.part[i]); }));
+  if (low != 0.f || !(high > 0.f)) return {low, high};
+  // Negating leaves a zero the smallest integer, and makes the least of the others the largest.
+  const uint32_t least = 0u - tile_max([&](int i) { return 0u - bits_of(magnitude(x.part[i])); });
+  return {__builtin_bit_cast(float, least), -high};
+}
+
+// Needs a bounded range. It works in half steps, so that nothing overflows.
+class Grid {
+ public:
+  SCRIMP_DEVICE Grid(Range range, int bits)
+      : low_(range.low), high_(range.high()), first_(range.keeps_zeros() ? 1.f : 0.f) {
+    steps_ = static_cast<float>((1 << bits) - 1) - first_;
+    if (steps_ < 0.f) steps_ = 0.f;
+    half_step_ = range.half_span() / (steps_ > 0.f ? steps_ : 1.f);
+    inverse_ = half_step_ >= FLT_MIN ? 1.f / half_step_ : 0.f;
+  }
+
+  // Rounds down after adding `dither`: a half for the nearest level, or noise in [0, 1).
+  SCRIMP_DEVICE Bits code(Vec x, Vec dither) const {
+    const Vec steps = smaller((x * 0.5f - low_ * 0.5f) * inverse_ + dither, splat(steps_));
+    return to_integer(x < low_ ? splat(0.f) : steps + first_);
+  }
+
+  SCRIMP_DEVICE Vec value(Vec code) const {
+    const Vec half_way = (code - first_) * half_step_;
+    return code < first_ ? splat(0.f) : smaller(low_ + half_way + half_way, splat(high_));
+  }
+
+ private:
+  float low_, high_, first_, steps_, half_step_, inverse_;
+};
+
+}  // namespace scrimp::SCRIMP_TARGET

@@ -1,0 +1,153 @@
+"""Smaller forms of a tensor: masks and indices exactly, and anything else with loss.
+
+None of these makes a temporary of the tensor's size, or draws from torch's random generators.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from scrimp import _ops
+from scrimp._layout import memory_order, ordered, require_supported
+from scrimp.memory._pieces import pieces
+
+__all__ = ["Packed", "check_precision", "pack_indices", "pack_mask", "quantize"]
+
+# Most tensors show within this many elements that they are not masks.
+_GLANCE = 4096
+# The kernels hold an index in an fp32.
+_INDEX_LIMIT = 1 << 24
+_calls = itertools.count()
+
+
+class Packed:
+    """A tensor in fewer bytes, on the same device. It holds no reference to the original."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._shape, self._strides = like.shape, like.stride()
+        self._dtype, self._device = like.dtype, like.device
+        self._decoders: list[Callable[[Tensor], None]] = []
+        self.nbytes = 0
+        """The device memory that this holds."""
+
+    def _add_piece(self, decode: Callable[..., None], *operands: Tensor | float) -> None:
+        self._decoders.append(partial(decode, *operands))
+        self.nbytes += sum(o.nbytes for o in operands if isinstance(o, Tensor))
+
+    def unpack(self) -> Tensor:
+        """A new tensor with the original's shape, dtype and strides, at storage offset 0."""
+        result = torch.empty_strided(
+            self._shape, self._strides, dtype=self._dtype, device=self._device
+        )
+        for piece, decode in zip(pieces(result), self._decoders, strict=True):
+            if piece.is_contiguous():
+                decode(piece)
+            else:
+                decode(staged := piece.new_empty(piece.shape))
+                piece.copy_(staged)
+        return result
+
+
+def _suits_kernels(x: Tensor, *dtypes: torch.dtype) -> bool:
+    return x.dtype in dtypes and x.layout == torch.strided and (x.is_cpu or x.is_cuda)
+
+
+def _one_constant(constants: Tensor) -> float | None:
+    low, high = (float(end) for end in constants.aminmax())
+    constant = high or low
+    return constant if ((constants == 0) | (constants == constant)).all() else None
+
+
+def pack_mask(x: Tensor) -> Packed | None:
+    """`x` exactly, at one bit an element, or **None if `x` is not a mask**.
+
+    A mask is bool, or is float32, bfloat16 or float16 and holds only +0 and one other number, as
+    the one that dropout saves on a CPU does. Telling that of floats waits for a GPU.
+    """
+    if not _suits_kernels(x, torch.bool, *_ops.FLOAT_TYPES):
+        return None
+    packed = Packed(x)
+    for piece in pieces(x.detach()):
+        flat = piece.contiguous().view(-1)
+        if x.dtype == torch.bool:
+            packed._add_piece(_ops.unpack_mask, _ops.pack_mask(flat)[0], 1.0)
+            continue
+        if len(flat) > 16 * _GLANCE and _one_constant(_ops.pack_mask(flat[:_GLANCE])[1]) is None:
+            return None
+        mask, constants = _ops.pack_mask(flat)
+        if (constant := _one_constant(constants)) is None:
+            return None
+        packed._add_piece(_ops.unpack_mask, mask, constant)
+    return packed
+
+
+def pack_indices(x: Tensor) -> Packed | None:
+    """`x` exactly, in as few bits as it varies by, or None unless it is dense int64 in [0, 2^24).
+
+    Max pooling's indices stay inside one window at each position, whatever the image and channel,
+    and so take about 5 bits in place of 64. This waits for a GPU.
+    """
+    if not (_suits_kernels(x, torch.int64) and x.numel()):
+        return None
+    order = memory_order(x)
+    if not ordered(x, order).is_contiguous():
+        return None
+    # Leading dimensions share their bases, as many as make the bases small beside the codes.
+    shared = next((n for n in range(1, x.dim()) if math.prod(x.shape[:n]) >= 32), x.dim())
+    leading = tuple(range(max(shared, 2) if x.dim() > 3 else shared))
+    least, most = x.amin(leading, keepdim=True), x.amax(leading, keepdim=True)
+    low, high, spread = torch.stack([least.min(), most.max(), (most - least).max()]).tolist()
+    if low < 0 or high >= _INDEX_LIMIT or spread.bit_length() > _ops.MOST_CODE_BITS:
+        return None
+    bases = ordered(least.float().expand(x.shape), order)
+    while bases.dim() and (bases.stride(0) == 0 or len(bases) == 1):
+        bases = bases[0]
+    period = bases.numel()
+    bases = bases.reshape(-1)[torch.arange(period + _ops.BLOCK, device=x.device) % period]
+    packed, bits = Packed(x), spread.bit_length()
+    planes = _ops.pack_indices(ordered(x, order), bases, bits)
+    packed._add_piece(_ops.unpack_indices, planes, bases, bits)
+    return packed
+
+
+def check_precision(bits: int | None, error_bound: float | None) -> None:
+    """Raises unless exactly one of the two is given, and is one that `quantize` takes."""
+    if (bits is None) == (error_bound is None):
+        raise ValueError(
+            f"got bits={bits!r} and error_bound={error_bound!r}; pass exactly one, such as bits=4"
+        )
+    if bits is not None and not (isinstance(bits, int) and bits in (2, 4, 8)):
+        raise ValueError(f"bits is {bits!r}, but must be 2, 4 or 8")
+    is_number = isinstance(error_bound, Real) and not isinstance(error_bound, bool)
+    if error_bound is not None and not (is_number and 0 < error_bound < math.inf):
+        raise ValueError(f"error_bound is {error_bound!r}, but must be a positive, finite number")
+
+
+def quantize(x: Tensor, bits: int | None = None, error_bound: float | None = None) -> Packed:
+    """`x`, of float32, bfloat16 or float16, with each block of 256 rounded within its own range.
+
+    With `bits` (2, 4 or 8), rounding is random and right on average, and a block that holds an inf
+    or NaN comes back all NaN. The noise follows from torch's seed and the number of earlier calls.
+
+    With `error_bound`, every element comes back within that distance, and an inf or NaN as itself.
+    Each block takes the bits that it needs, so the size depends on the values and a GPU is waited
+    for. Where no code is fine enough the block is stored as it is, which costs 12 bytes more.
+
+    Either way, a finite tensor with no negative element keeps its zeros zero and the rest positive.
+    """
+    check_precision(bits, error_bound)
+    require_supported(x, "x")
+    packed = Packed(x)
+    for piece in pieces(x.detach()):
+        if bits is not None:
+            key = (torch.initial_seed() * 0x9E3779B97F4A7C15 + next(_calls)) % (1 << 63)
+            packed._add_piece(_ops.dequantize, _ops.quantize(piece.contiguous(), bits, key), bits)
+        elif error_bound is not None:
+            records, plane_ends = _ops.quantize_within(piece.contiguous(), float(error_bound))
+            packed._add_piece(_ops.dequantize, records, plane_ends)
+    return packed
