@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from scrimp import _ops
-from scrimp._layout import memory_order, ordered, require_supported
+from scrimp._layout import Order, is_dense, memory_order, ordered, require_supported
 from scrimp.memory._pieces import pieces
 
 __all__ = ["Packed", "check_precision", "pack_indices", "pack_mask", "quantize"]
@@ -92,27 +92,33 @@ def pack_indices(x: Tensor) -> Packed | None:
     Max pooling's indices stay inside one window at each position, whatever the image and channel,
     and so take about 5 bits in place of 64. This waits for a GPU.
     """
-    if not (_suits_kernels(x, torch.int64) and x.numel()):
+    if not (_suits_kernels(x, torch.int64) and x.numel() and is_dense(x)):
         return None
-    order = memory_order(x)
-    if not ordered(x, order).is_contiguous():
-        return None
-    # Leading dimensions share their bases, as many as make the bases small beside the codes.
-    shared = next((n for n in range(1, x.dim()) if math.prod(x.shape[:n]) >= 32), x.dim())
-    leading = tuple(range(max(shared, 2) if x.dim() > 3 else shared))
+    # Leading dimensions share their bases: a batch of images' first two, and more while the bases
+    # would be large beside the codes.
+    splits = range(2 if x.dim() > 3 else 1, x.dim())
+    leading = tuple(range(next((n for n in splits if math.prod(x.shape[:n]) >= 32), x.dim())))
     least, most = x.amin(leading, keepdim=True), x.amax(leading, keepdim=True)
     low, high, spread = torch.stack([least.min(), most.max(), (most - least).max()]).tolist()
     if low < 0 or high >= _INDEX_LIMIT or spread.bit_length() > _ops.MOST_CODE_BITS:
         return None
-    bases = ordered(least.float().expand(x.shape), order)
+    packed, least, bits = Packed(x), least.float(), spread.bit_length()
+    bases = partial(_bases_in_memory_order, shape=x.shape, order=memory_order(x))
+
+    def decode(planes: Tensor, least: Tensor, output: Tensor) -> None:
+        _ops.unpack_indices(planes, bases(least), bits, output)
+
+    packed._add_piece(decode, _ops.pack_indices(pieces(x)[0], bases(least), bits), least)
+    return packed
+
+
+def _bases_in_memory_order(least: Tensor, shape: torch.Size, order: Order) -> Tensor:
+    """One period of `least` expanded to `shape`, and a block more."""
+    bases = ordered(least.expand(shape), order)
     while bases.dim() and (bases.stride(0) == 0 or len(bases) == 1):
         bases = bases[0]
-    period = bases.numel()
-    bases = bases.reshape(-1)[torch.arange(period + _ops.BLOCK, device=x.device) % period]
-    packed, bits = Packed(x), spread.bit_length()
-    planes = _ops.pack_indices(ordered(x, order), bases, bits)
-    packed._add_piece(_ops.unpack_indices, planes, bases, bits)
-    return packed
+    period = bases.reshape(-1)
+    return torch.cat([period, period[torch.arange(_ops.BLOCK, device=least.device) % len(period)]])
 
 
 def check_precision(bits: int | None, error_bound: float | None) -> None:

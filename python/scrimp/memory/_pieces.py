@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from scrimp._layout import memory_order, ordered
+from scrimp._layout import element_span, memory_order, ordered
 
 # The most elements that are copied at once, to or from a tensor with gaps.
 _MOST_COPIED = 1 << 18
@@ -20,9 +20,9 @@ def pieces(tensor: Tensor) -> list[Tensor]:
         return []
     if tensor.is_contiguous():
         return [tensor.view(-1)]
-    dims = list(zip(tensor.shape, tensor.stride(), strict=True))
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
     distinct = tensor.as_strided([size if stride else 1 for size, stride in dims], tensor.stride())
-    span = 1 + sum((size - 1) * stride for size, stride in dims)
+    span = len(element_span(tensor))
     if span <= distinct.numel():
         return [tensor.as_strided((span,), (1,))]
     return list(_split(ordered(distinct, memory_order(distinct))))

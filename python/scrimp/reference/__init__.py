@@ -1,19 +1,31 @@
 """What each op computes, in plain torch. For tests and benchmarks; never a fallback."""
 
+from scrimp.reference._activations import (
+    activation_levels,
+    dequantize,
+    pack_mask,
+    unpack_codes,
+    unpack_mask,
+)
 from scrimp.reference._blocks import encode_rotated
 from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
 from scrimp.reference._optim import owner_step, state_levels, step, sum_squares, unpack_state
 
 __all__ = [
+    "activation_levels",
     "decode",
     "decode_add",
     "decode_mean",
+    "dequantize",
     "encode",
     "encode_rotated",
     "owner_step",
+    "pack_mask",
     "quantize",
     "state_levels",
     "step",
     "sum_squares",
+    "unpack_codes",
+    "unpack_mask",
     "unpack_state",
 ]
