@@ -2,10 +2,10 @@
 
 import argparse
 
-from bench.memory import optimizers
+from bench.memory import lossy, optimizers
 from scrimp.bench.report import Row
 
-_SUITES = {"optimizers": optimizers}
+_SUITES = {"optimizers": optimizers, "lossy": lossy}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -321,10 +321,12 @@ SCRIMP_DEVICE void store_integers(const Tile& x, Integer* array, Block block) {
     store_bytes(halves[0], bytes);
     store_bytes(halves[1], bytes + kBlock / 2);
   } else {
+    // Addressed as above, nvcc would split these stores to share code with that branch.
+    auto* const pairs = reinterpret_cast<uint4*>(bytes) + 2 * lane();
     SCRIMP_UNROLL
     for (int i = 0; i < kParts; i += 2) {
-      write(data + element_numbers(i),
-            uint4{to_integer(x.part[i]), 0u, to_integer(x.part[i + 1]), 0u});
+      pairs[i / 4 * 2 * kWarp + i / 2 % 2] = {to_integer(x.part[i]), 0u, to_integer(x.part[i + 1]),
+                                              0u};
     }
   }
 }

@@ -247,7 +247,7 @@ def quantize(x: Tensor, bits: int, key: int) -> Tensor:
 
 def quantize_within(x: Tensor, bound: float) -> tuple[Tensor, Tensor]:
     """The records of `x` to within `bound`, and the running total of their planes."""
-    plane_ends = x.new_empty(block_count(x.numel()), dtype=torch.int32)
+    plane_ends = x.new_zeros(block_count(x.numel()), dtype=torch.int32)
     library.choose_widths(x, bound, plane_ends)
     planes = int(plane_ends.cumsum_(0)[-1]) if len(plane_ends) else 0
     records = x.new_empty(len(plane_ends) * RANGE_BYTES + planes * PLANE_BYTES, dtype=torch.uint8)

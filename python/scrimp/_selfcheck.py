@@ -114,6 +114,47 @@ def _norm(device: torch.device) -> None:
     _assert_close(actual, reference.sum_squares(tensors), rtol=1e-6, atol=0)
 
 
+def _masks(device: torch.device) -> None:
+    for dtype in (*_ops.FLOAT_TYPES, torch.bool):
+        x, output = (_random() > 0).to(dtype), _random(dtype).to(device)
+        mask, _ = _ops.pack_mask(x.to(device))
+        _ops.unpack_mask(mask, 1.0, output)
+        _assert_close([mask, output], [reference.pack_mask(x), x])
+
+
+def _relu_and_dropout(device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        x, gradient, output = (_random(dtype).to(device) for _ in range(3))
+        mask = _ops.relu(x, output)
+        _assert_close(output, x.relu())
+        _ops.apply_mask(gradient, output, mask, 2.0)
+        _assert_close(output, gradient * (x > 0) * 2)
+
+
+def _indices(device: torch.device) -> None:
+    indices, output = torch.randint(100, 132, (2, _SIZE), device=device)
+    bases = torch.full((1 + _ops.BLOCK,), 100.0, device=device)
+    _ops.unpack_indices(_ops.pack_indices(indices, bases, 5), bases, 5, output)
+    _assert_close(output, indices)
+
+
+def _quantized_activations(device: torch.device) -> None:
+    for bits in (2, 4, 8):
+        x, output = _random(), _random().to(device)
+        records = _ops.quantize(x.to(device), bits, key=0)
+        _ops.dequantize(records, bits, output)
+        _assert_close(output, reference.dequantize(records, _SIZE, bits))
+        below, above = reference.activation_levels(x, bits)
+        _assert_close(output.cpu(), torch.where(output.cpu() < x, below, above).float())
+
+
+def _bounded_activations(device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        x, output = _random(dtype).to(device), _random(dtype).to(device)
+        _ops.dequantize(*_ops.quantize_within(x, 0.01), output)
+        _assert_close(output.double(), x.double(), rtol=0, atol=0.01)
+
+
 CHECKS: dict[str, Callable[[torch.device], None]] = {
     "1-bit encode": _encode,
     "decode": partial(_decode, 1),
@@ -126,4 +167,9 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "owner's step": _owner_step,
     "8-bit and 4-bit state": _packed_state,
     "gradient norm": _norm,
+    "masks": _masks,
+    "ReLU and dropout": _relu_and_dropout,
+    "indices": _indices,
+    "quantized activations": _quantized_activations,
+    "activations within a bound": _bounded_activations,
 }

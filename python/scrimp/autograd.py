@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from scrimp import _ops
+from scrimp._layout import Order, memory_order, ordered, require_supported
 from scrimp.codecs import Codec
 from scrimp.codecs._codec import check_input, require_codec
 
-__all__ = ["compress_grad"]
+__all__ = ["compress_grad", "dropout", "relu"]
 
 
 class _CompressGrad(torch.autograd.Function):
@@ -36,3 +38,86 @@ def compress_grad(x: Tensor, codec: Codec, residual: Tensor | None = None) -> Te
     check_input(x, residual)
     result: Tensor = _CompressGrad.apply(x, codec, residual)  # type: ignore[no-untyped-call]
     return result
+
+
+def _operands(x: Tensor, order: Order) -> tuple[Tensor, Tensor]:
+    """`x` contiguous in `order`, and a new tensor of `x`'s shape that lies in that order."""
+    strides, step = [0] * x.dim(), 1
+    for dim in reversed(order or range(x.dim())):
+        strides[dim], step = step, step * max(x.shape[dim], 1)
+    return ordered(x, order).contiguous(), x.new_empty_strided(x.shape, strides)
+
+
+class _Masked(torch.autograd.Function):
+    """Multiplies by bits that lie in `order`. It is its own backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, order: Order, scale: float | None) -> Tensor:
+        source, result = _operands(x, order)
+        _ops.apply_mask(source, ordered(result, order), mask, scale)
+        ctx.save_for_backward(mask)
+        ctx.order, ctx.scale = order, scale
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _masked(gradient, ctx.saved_tensors[0], ctx.order, ctx.scale), None, None, None
+
+
+def _masked(x: Tensor, mask: Tensor, order: Order, scale: float | None) -> Tensor:
+    result: Tensor = _Masked.apply(x, mask, order, scale)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.order = memory_order(x)
+        source, result = _operands(x, ctx.order)
+        ctx.save_for_backward(_ops.relu(source, ordered(result, ctx.order)))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _masked(gradient, ctx.saved_tensors[0], ctx.order, None)
+
+
+def relu(x: Tensor) -> Tensor:
+    """`torch.relu`, with the same values and gradients, saving one bit an element.
+
+    torch saves the result, so this gains nothing where the next op saves that too.
+    """
+    require_supported(x, "x")
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return torch.relu(x)
+    result: Tensor = _Relu.apply(x)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _dropout_scale(x: Tensor, p: float) -> float:
+    if x.is_cuda or torch.compiler.is_compiling():
+        return 1 / (1 - p)
+    # On a CPU, torch holds the scale in the tensor's own dtype.
+    return float(x.new_ones(()).div_(1 - p))
+
+
+def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
+    """`torch.nn.functional.dropout`, saving one bit an element.
+
+    It draws from torch's generator as that does, so a seed drops the same elements.
+    """
+    require_supported(x, "x")
+    if not 0 <= p <= 1:
+        raise ValueError(f"p is {p}, but must be a probability from 0 to 1")
+    if not training or p in (0, 1) or x.numel() == 0:
+        # Nothing is drawn, and no mask is saved.
+        return torch.nn.functional.dropout(x, p, training)
+    if x.is_cuda:
+        # Only the fused kernel draws the same numbers as the fused kernel.
+        kept = torch.native_dropout(x.detach(), p, True)[1]
+    else:
+        kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    order = memory_order(kept)
+    mask, _ = _ops.pack_mask(ordered(kept, order).contiguous())
+    del kept
+    return _masked(x, mask, order, _dropout_scale(x, p))

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from scrimp._ops import extension
-from scrimp.bench import _kernel_cases, _optimizer_cases
+from scrimp.bench import _activation_cases, _kernel_cases, _optimizer_cases
 from scrimp.bench.report import Row, add_common_arguments, positive, publish
 from scrimp.bench.timing import interleaved_medians
 from scrimp.bench.workload import DEFAULT_SIZE, Contender
@@ -30,6 +30,7 @@ CASES: dict[str, Callable[[int, torch.device], list[Contender]]] = {
     "owner-step": _kernel_cases.owner_step,
     "norm": _kernel_cases.norm,
     "unpack-state": _kernel_cases.unpack_state,
+    **_activation_cases.CASES,
     **_optimizer_cases.CASES,
 }
 # Weights, gradients and two optimizers' state, in fp32.

@@ -1,0 +1,147 @@
+"""Hooks that keep saved activations in a few bits."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from scrimp import _ops, _torch_private
+from scrimp._layout import element_span, is_dense
+from scrimp.memory._packing import Packed, check_precision, pack_indices, pack_mask, quantize
+from scrimp.memory._saved import Saved, _is_plain
+from scrimp.memory._tolerance import Call, CallWatch, Tolerance, cast_source, tolerance
+from scrimp.memory._weight_watch import WeightWatch
+
+_DELICATE_BITS = 8
+_serial_numbers = itertools.count()
+
+
+class _Copy:
+    """One tensor packed, which also serves later views of the same elements."""
+
+    def __init__(self, packed: Packed, tensor: Tensor, loss: Tolerance) -> None:
+        self._packed, self._loss = packed, loss
+        self._facts = tensor.dtype, _torch_private.version(tensor)
+        self._geometry, self._span = _geometry(tensor), element_span(tensor)
+        self._is_dense = is_dense(tensor)
+        self.rank = loss, next(_serial_numbers)
+
+    def serves(self, tensor: Tensor, allowed: Tolerance) -> bool:
+        if self._loss > allowed or self._facts != (tensor.dtype, _torch_private.version(tensor)):
+            return False
+        span = element_span(tensor)
+        is_inside = self._span.start <= span.start and span.stop <= self._span.stop
+        return is_inside if self._is_dense else self._geometry == _geometry(tensor)
+
+    def view(self, shape: torch.Size, strides: tuple[int, ...], start: int) -> Tensor:
+        return self._packed.unpack().as_strided(shape, strides, start - self._span.start)
+
+
+def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
+
+
+def _is_trained_leaf(tensor: Tensor) -> bool:
+    """The graph holds such a tensor, Parameter or not, and autocast holds its cast."""
+    if torch.is_autocast_enabled(tensor.device.type) and hasattr(cast_source(tensor), "variable"):
+        return True
+    base = _torch_private.base(tensor)
+    return base.is_leaf and base.requires_grad
+
+
+class _Compression(AbstractContextManager[None]):
+    def __init__(self, bits: int | None, error_bound: float | None) -> None:
+        self._bits, self._error_bound = bits, error_bound
+        self._weights, self._calls = WeightWatch(), CallWatch()
+        # For each storage, what the graph holds of it: packed copies, and tensors left as they are.
+        self._copies: Any = WeakIdKeyDictionary()
+        self._kept: Any = WeakIdKeyDictionary()
+        self._entered: list[AbstractContextManager[None]] = []
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        self._calls.was_compiled = False
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack)
+        with self._weights.watching(), hooks, self._calls:
+            yield
+        if self._calls.was_compiled:
+            raise RuntimeError(
+                "compress_activations cannot tell what a torch.compile graph saves, or why; "
+                "call the model uncompiled"
+            )
+
+    def __enter__(self) -> None:
+        installed = self._installed()
+        installed.__enter__()
+        self._entered.append(installed)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
+
+    def _pack(self, tensor: Tensor) -> Saved:
+        if not _is_plain(tensor) or self._weights.holds(tensor) or _is_trained_leaf(tensor):
+            return Saved(tensor, None)
+        kept = self._kept.setdefault(tensor.untyped_storage(), WeakSet())
+        # While the graph holds the storage itself, a copy would free nothing.
+        restore = None if kept else self._weights.recaster(tensor) or self._shrink(tensor)
+        saved = Saved(tensor, restore)
+        if restore is None:
+            kept.add(saved)
+        return saved
+
+    def _shrink(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        if tensor.numel() < _ops.BLOCK:
+            return None
+        call = self._calls.call
+        allowed = tolerance(tensor, call) if tensor.dtype in _ops.FLOAT_TYPES else Tolerance.NONE
+        copies = self._copies.setdefault(tensor.untyped_storage(), WeakSet())
+        if allowed == Tolerance.LITTLE and self._bits in (None, _DELICATE_BITS):
+            allowed = Tolerance.ANY
+        # The choice among several must not depend on the order of a set.
+        serving = (copy for copy in copies if copy.serves(tensor, allowed))
+        copy = min(serving, key=lambda copy: copy.rank, default=None)
+        if copy is None:
+            packed = self._quantized(tensor, allowed) if allowed else _exactly(tensor, call)
+            if packed is None or packed.nbytes >= len(element_span(tensor)) * tensor.itemsize:
+                return None
+            copies.add(copy := _Copy(packed, tensor, allowed))
+        return partial(copy.view, *_geometry(tensor))
+
+    def _quantized(self, tensor: Tensor, allowed: Tolerance) -> Packed:
+        bits = self._bits if allowed == Tolerance.ANY else _DELICATE_BITS
+        return quantize(tensor, bits, self._error_bound)
+
+
+def _exactly(tensor: Tensor, call: Call | None) -> Packed | None:
+    """Looking at values waits for a GPU, so it is done only where it is likely to pay."""
+    if tensor.dtype == torch.int64:
+        # Indices that an op was given, such as tokens, are still the caller's.
+        return None if call and call.was_given(tensor) else pack_indices(tensor)
+    is_factor = call is not None and call.name == "mul"
+    may_be_mask = tensor.dtype == torch.bool or tensor.is_cpu or is_factor
+    return pack_mask(tensor) if may_be_mask and not tensor.requires_grad else None
+
+
+def compress_activations(
+    bits: int | None = None, error_bound: float | None = None
+) -> AbstractContextManager[None]:
+    """A context in which autograd saves activations in fewer bits. Pass one of the two options.
+
+    The forward's results do not change. Gradients come from the rounded activations.
+
+    `bits` is 2, 4 or 8, and rounds at random so that each element is right on average. Softmax,
+    attention, recurrent layers and activations with a kink other than ReLU always get 8.
+    `error_bound` instead guarantees that no element is further than that from its true value.
+
+    Masks and pooling indices are packed without loss, and a ReLU keeps which elements were zero.
+    Weights, normalization statistics, float64, and whatever a loss or an op such as log, div or max
+    saves, stay as they are. The context can be used again, and the backward may run outside it.
+    """
+    check_precision(bits, error_bound)
+    return _Compression(bits, error_bound)
