@@ -2,14 +2,15 @@
 
 import argparse
 
-from bench.memory import lossy, optimizers
-from scrimp.bench.report import Row
+from bench.memory import capped, lossy, optimizers, swap
+from scrimp.bench.report import Row, add_directory_argument
 
-_SUITES = {"optimizers": optimizers, "lossy": lossy}
+_SUITES = {"optimizers": optimizers, "lossy": lossy, "swap": swap, "capped": capped}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
+    add_directory_argument(parser)
     for suite in _SUITES.values():
         suite.add_arguments(parser)
 

@@ -18,8 +18,10 @@ _RANKS = 4
 _PACKET_BYTES = OneBit().packet_bytes(_ops.BLOCK, torch.float32) / _ops.BLOCK
 
 
-def _flat_tensors(size: int, device: torch.device) -> list[Tensor]:
-    return [tensor.view(-1) for tensor in gpt2_tensors(size, device)]
+def _flat_tensors(
+    size: int, device: torch.device, dtype: torch.dtype = torch.float32
+) -> list[Tensor]:
+    return [tensor.view(-1) for tensor in gpt2_tensors(size, device, dtype)]
 
 
 def _packets(tensors: list[Tensor]) -> list[Tensor]:
@@ -42,13 +44,13 @@ def _peers(function: Callable[..., object], *columns: list[Any]) -> list[Contend
     return [Contender("torch.compile", each(compiled)), Contender("eager torch", each(function))]
 
 
-def encode(size: int, device: torch.device) -> list[Contender]:
-    inputs, residuals = _flat_tensors(size, device), _flat_tensors(size, device)
+def encode(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
+    inputs, residuals = _flat_tensors(size, device, dtype), _flat_tensors(size, device)
     packets, expected = _packets(inputs), [r.clone() for r in residuals[:CHECKED]]
     ours = Contender(
         "scrimp",
         lambda: _ops.encode(_ops.EncodeCall(inputs, residuals, packets), "onebit"),
-        size * (12 + _PACKET_BYTES),
+        size * (8 + dtype.itemsize + _PACKET_BYTES),
     )
     ours.run()
     for x, residual, packet, carried in zip(inputs, residuals, packets, expected, strict=False):
@@ -58,12 +60,15 @@ def encode(size: int, device: torch.device) -> list[Contender]:
     return [ours, *_peers(lambda x, r: reference.encode(x, r, "onebit"), inputs, residuals)]
 
 
-def encode_with(codec: KernelCodec, size: int, device: torch.device) -> list[Contender]:
-    inputs, residuals = _flat_tensors(size, device), _flat_tensors(size, device)
+def encode_with(
+    codec: KernelCodec, size: int, device: torch.device, dtype: torch.dtype
+) -> list[Contender]:
+    inputs, residuals = _flat_tensors(size, device, dtype), _flat_tensors(size, device)
     packets, name = [p.data for p in codec.encode_many(inputs)], codec.packet_format(torch.float32)
     call = _ops.EncodeCall(inputs, residuals, packets, share=codec.residual_share)
     totals = [x + r for x, r in zip(inputs[:CHECKED], residuals, strict=False)]
-    ours = Contender("scrimp", lambda: _ops.encode(call, name), 12 * size + sum(map(len, packets)))
+    moved = (8 + dtype.itemsize) * size + sum(map(len, packets))
+    ours = Contender("scrimp", lambda: _ops.encode(call, name), moved)
     ours.run()
     for total, residual, packet in zip(totals, residuals, packets, strict=False):
         assert_close(reference.decode(packet, len(total), name) + residual, total)
@@ -76,13 +81,15 @@ def encode_with(codec: KernelCodec, size: int, device: torch.device) -> list[Con
     return [ours, Contender("torch.topk alone", torch_topk)]
 
 
-def _decode(size: int, device: torch.device, packets: list[Tensor]) -> list[Contender]:
-    outputs = _flat_tensors(size, device)
-    bytes_moved = size * (4 + len(packets[0]) * _PACKET_BYTES)
+def _decode(
+    size: int, device: torch.device, dtype: torch.dtype, packets: list[Tensor]
+) -> list[Contender]:
+    outputs = _flat_tensors(size, device, dtype)
+    bytes_moved = size * (dtype.itemsize + len(packets[0]) * _PACKET_BYTES)
     ours = Contender("scrimp", lambda: _ops.decode(packets, outputs, "onebit"), bytes_moved)
     ours.run()
     for rows, output in zip(packets[:CHECKED], outputs, strict=False):
-        assert_close(output, reference.decode_mean(rows, len(output), "onebit"))
+        assert_close(output, reference.decode_mean(rows, len(output), "onebit").to(dtype))
 
     def plain(rows: Tensor, output: Tensor) -> None:
         output.copy_(reference.decode_mean(rows, len(output), "onebit"))
@@ -90,19 +97,23 @@ def _decode(size: int, device: torch.device, packets: list[Tensor]) -> list[Cont
     return [ours, *_peers(plain, packets, outputs)]
 
 
-def decode(size: int, device: torch.device) -> list[Contender]:
-    return _decode(size, device, [packet[None] for packet in _packets(_flat_tensors(size, device))])
+def decode(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
+    return _decode(
+        size, device, dtype, [packet[None] for packet in _packets(_flat_tensors(size, device))]
+    )
 
 
-def decode_mean(size: int, device: torch.device) -> list[Contender]:
-    return _decode(size, device, _rank_packets(size, device))
+def decode_mean(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
+    return _decode(size, device, dtype, _rank_packets(size, device))
 
 
-def decode_add(size: int, device: torch.device) -> list[Contender]:
-    packets, weights = _packets(_flat_tensors(size, device)), _flat_tensors(size, device)
+def decode_add(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
+    packets, weights = _packets(_flat_tensors(size, device)), _flat_tensors(size, device, dtype)
     expected = [w.clone() for w in weights[:CHECKED]]
     ours = Contender(
-        "scrimp", lambda: _ops.decode_add(packets, weights, "onebit"), size * (8 + _PACKET_BYTES)
+        "scrimp",
+        lambda: _ops.decode_add(packets, weights, "onebit"),
+        size * (2 * dtype.itemsize + _PACKET_BYTES),
     )
     ours.run()
     for packet, weight, wanted in zip(packets, weights, expected, strict=False):
@@ -137,9 +148,9 @@ def owner_step(size: int, device: torch.device) -> list[Contender]:
     return [ours, *_peers(plain, weights, gradients, buffers, sums, residuals)]
 
 
-def norm(size: int, device: torch.device) -> list[Contender]:
-    tensors = gpt2_tensors(size, device)
-    ours = Contender("scrimp", lambda: _ops.sum_squares(tensors, device), size * 4)
+def norm(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
+    tensors = gpt2_tensors(size, device, dtype)
+    ours = Contender("scrimp", lambda: _ops.sum_squares(tensors, device), size * dtype.itemsize)
     assert_close(
         _ops.sum_squares(tensors, device).item(), reference.sum_squares(tensors), rtol=1e-6, atol=0
     )

@@ -34,18 +34,19 @@ class OptimizerCase:
     """For both libraries."""
     extras: dict[str, Any] = field(default_factory=dict)
     """For ours alone."""
-    dtype: torch.dtype = torch.float32
+    dtype: torch.dtype | None = None
+    """For our weights alone, whatever is asked for."""
     tensors: Callable[[int, torch.device], list[Tensor]] = gpt2_tensors
 
-    def __call__(self, size: int, device: torch.device) -> list[Contender]:
-        params = self._params(size, device, self.dtype)
+    def __call__(self, size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
+        params = self._params(size, device, self.dtype or dtype)
         ours = getattr(optim, self.name)(params, **self.options, **self.extras)
         _check_two_steps(ours, params)
         count, held = sum(p.numel() for p in params), state_bytes(ours)
         passes = 4 if "max_grad_norm" in self.extras else 3
-        moved = passes * count * self.dtype.itemsize + 2 * held
-        if self.dtype != torch.float32:
-            params = self._params(size, device, torch.float32)
+        moved = passes * count * params[0].itemsize + 2 * held
+        if params[0].dtype != dtype:
+            params = self._params(size, device, dtype)
         contenders = [Contender("scrimp", ours.step, moved, held / count), self._torch(params)]
         for module, name in _OTHER_LIBRARIES.get(self.extras.get("state_bits", 32), []):
             library = module.partition(".")[0]

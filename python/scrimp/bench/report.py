@@ -16,7 +16,22 @@ Row = Mapping[str, str | float | None]
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="cpu", metavar="{cpu,cuda}")
-    parser.add_argument("--json", type=_json_path, metavar="FILE", help="also write results here")
+    parser.add_argument(
+        "--json", type=writable_file, metavar="FILE", help="also write results here"
+    )
+
+
+def add_directory_argument(parser: argparse.ArgumentParser) -> None:
+    # /tmp is often in memory, and /var/tmp seldom.
+    parser.add_argument(
+        "--directory", type=_directory, default="/var/tmp", help="where to swap (%(default)s)"
+    )
+
+
+def _directory(text: str) -> str:
+    if not (os.path.isdir(text) and os.access(text, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"cannot write in {text}; name a folder on a disk")
+    return os.path.abspath(text)
 
 
 def positive(text: str) -> int:
@@ -35,7 +50,7 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _json_path(text: str) -> Path:
+def writable_file(text: str) -> Path:
     # Checked now, so that a long run is not lost at its end.
     path = Path(text)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
@@ -58,6 +73,10 @@ def machine(device: torch.device) -> dict[str, str | int]:
     return description
 
 
+def heading(device: torch.device) -> str:
+    return ", ".join(f"{key}: {value}" for key, value in machine(device).items())
+
+
 def _cell(value: str | float | None) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
@@ -78,7 +97,7 @@ def table(rows: Sequence[Row]) -> str:
 def publish(rows: Sequence[Row], arguments: argparse.Namespace) -> None:
     """Prints the table, and writes the JSON if the arguments ask for it."""
     description = machine(arguments.device)
-    print(", ".join(f"{key}: {value}" for key, value in description.items()), end="\n\n")
+    print(heading(arguments.device), end="\n\n")
     print(table(rows))
     if arguments.json:
         settings = {key: value for key, value in vars(arguments).items() if key != "json"}

@@ -31,11 +31,14 @@ class Contender:
     state_bytes_per_element: float | None = None
 
 
-def gpt2_tensors(size: int, device: torch.device) -> list[Tensor]:
-    """Random fp32 tensors in the shapes of GPT-2's layers, with `size` elements in all."""
+def gpt2_tensors(
+    size: int, device: torch.device, dtype: torch.dtype = torch.float32
+) -> list[Tensor]:
+    """Random tensors in the shapes of GPT-2's layers, with `size` elements in all."""
     tensors = []
     for shape in itertools.cycle(_GPT2_LAYER):
-        tensors.append(torch.randn(shape if math.prod(shape) <= size else (size,), device=device))
+        fitting = shape if math.prod(shape) <= size else (size,)
+        tensors.append(torch.randn(fitting, device=device, dtype=dtype))
         size -= tensors[-1].numel()
         if size == 0:
             break

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from scrimp import _ops, _torch_private
 from scrimp._layout import element_span, is_dense
 from scrimp.memory._packing import Packed, check_precision, pack_indices, pack_mask, quantize
-from scrimp.memory._saved import Saved, _is_plain
+from scrimp.memory._saved import Saved, is_storable
 from scrimp.memory._tolerance import Call, CallWatch, Tolerance, cast_source, tolerance
 from scrimp.memory._weight_watch import WeightWatch
 
@@ -85,7 +85,7 @@ class _Compression(AbstractContextManager[None]):
         self._entered.pop().__exit__(*exception)
 
     def _pack(self, tensor: Tensor) -> Saved:
-        if not _is_plain(tensor) or self._weights.holds(tensor) or _is_trained_leaf(tensor):
+        if not is_storable(tensor) or self._weights.holds(tensor) or _is_trained_leaf(tensor):
             return Saved(tensor, None)
         kept = self._kept.setdefault(tensor.untyped_storage(), WeakSet())
         # While the graph holds the storage itself, a copy would free nothing.

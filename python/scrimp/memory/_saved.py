@@ -89,7 +89,7 @@ class ActivationHooks(ABC):
         self._entered.pop().close()
 
     def pack(self, tensor: Tensor) -> Saved:
-        if not _is_storable(tensor) or self._weights.holds(tensor):
+        if not is_storable(tensor) or self._weights.holds(tensor):
             return Saved(tensor, None)
         recast = self._weights.recaster(tensor)
         if recast is not None or not self.accepts(tensor):
@@ -111,7 +111,7 @@ class ActivationHooks(ABC):
         return saved.unpack()
 
 
-def _is_storable(tensor: Tensor) -> bool:
+def is_storable(tensor: Tensor) -> bool:
     return is_plain(tensor) and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
 
 
