@@ -1,0 +1,35 @@
+"""Subclasses that take the place of a trainer's own class. Each imports its package when used.
+
+Each stops the trainer's DistributedDataParallel wrapper from reducing, turns the trainer's clipping
+into the optimizer's global one, saves a file for each rank, and takes a memory `budget`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from scrimp.integrations._accelerate import Accelerator
+    from scrimp.integrations._lightning import LightningStrategy
+    from scrimp.integrations._transformers import Trainer
+
+__all__ = ["Accelerator", "LightningStrategy", "Trainer"]
+
+_PACKAGES = {
+    "Accelerator": "accelerate",
+    "LightningStrategy": "lightning",
+    "Trainer": "transformers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PACKAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {__all__}")
+    package = _PACKAGES[name]
+    try:
+        return getattr(importlib.import_module(f"{__name__}._{package}"), name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise ModuleNotFoundError(
+            f"scrimp.integrations.{name} needs {package}: pip install {package}", name=package
+        ) from None

@@ -1,0 +1,134 @@
+"""Hugging Face's Trainer."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from scrimp import memory, optim
+from scrimp.distributed import ShardedOptimizer
+from scrimp.integrations import _glue, _rank_files
+from scrimp.integrations._accelerate import optimizer_stem, require_data_parallel
+
+# Trainer has no public way to change these.
+OVERRIDDEN = (
+    "_clip_grad_norm",
+    "_get_grad_norm",
+    "_save_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler",
+)
+_ADAMW = ("adamw_torch", "adamw_torch_fused")
+
+if _missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+    raise ImportError(
+        f"transformers {transformers.__version__} has no Trainer.{_missing[0]}; "
+        "scrimp.integrations.Trainer is tested with 5.27"
+    )
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    inner: Optimizer = optimizer
+    return inner
+
+
+class _Attaching(transformers.TrainerCallback):
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        optimizer = _unwrapped(self._trainer.optimizer)
+        _glue.require_sharded(optimizer, self._trainer.args.world_size)
+        _glue.attach([self._trainer.model_wrapped], [optimizer])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        optimizer = _unwrapped(self._trainer.optimizer)
+        if state.global_step >= state.max_steps and isinstance(optimizer, ShardedOptimizer):
+            optimizer.flush()
+
+
+class Trainer(transformers.Trainer):
+    """transformers.Trainer with scrimp's AdamW, which on several ranks is sharded and compressed.
+
+    It takes the same arguments, and those below. To extend a subclass of the original, put this
+    first: `class Mine(scrimp.integrations.Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        budget: for `scrimp.memory.fit`. `plan` holds the result.
+        optimizer_options: for `ShardedOptimizer`, or in a single process for `scrimp.optim.AdamW`.
+    """
+
+    plan: memory.Plan | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        budget: int | str | None = None,
+        optimizer_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        require_data_parallel(self.accelerator)
+        self._budget, self._planned_model = budget, None
+        self._plan_for_the_model()
+        self.add_callback(_Attaching(self))  # type: ignore[no-untyped-call]
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
+            self.optimizer_cls_and_kwargs = self._adamw(optimizer_options or {})
+        elif optimizer_options:
+            raise ValueError(
+                f"optimizer_options={optimizer_options} are for the optimizer that scrimp builds, "
+                "but you have passed your own; give them to that"
+            )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """As Trainer's, with the loss inside the budget."""
+        self._plan_for_the_model()
+        with self.plan.step() if self.plan else contextlib.nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    def _plan_for_the_model(self) -> None:
+        # With `model_init`, each run has a new one.
+        if self._budget is not None and self._planned_model is not self.model:
+            self.plan, self._planned_model = memory.fit(self.model, self._budget), self.model  # type: ignore[arg-type,assignment]
+
+    def _adamw(self, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        args = self.args
+        if args.optim not in _ADAMW:
+            raise ValueError(
+                f"optim={args.optim!r} is not what scrimp builds, which is AdamW. Drop it, or pass "
+                "your own ShardedOptimizer as optimizers=(optimizer, None)"
+            )
+        betas = args.adam_beta1, args.adam_beta2
+        settings = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, **options}
+        if not dist.is_initialized():
+            return optim.AdamW, settings
+        return partial(ShardedOptimizer, optimizer_class=optim.AdamW), settings
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        optimizer = _unwrapped(self.optimizer)
+        if not _glue.clips_in_its_step(optimizer):
+            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+        return _glue.clip_next_step(optimizer, self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        # Without clipping, the original would log the norm of this rank's own gradient.
+        if isinstance(_unwrapped(self.optimizer), ShardedOptimizer):
+            return grad_norm
+        return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer = _unwrapped(self.optimizer)
+        _rank_files.write(optimizer, optimizer_stem(output_dir))
+        with _rank_files.saving_a_note(optimizer):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        stem = partial(optimizer_stem, checkpoint or "")
+        with _rank_files.following_notes(_unwrapped(self.optimizer), stem):
+            super()._load_optimizer_and_scheduler(checkpoint)
