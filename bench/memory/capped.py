@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import scrimp
-from bench.memory.peak import returning_memory, status_bytes
+from bench.memory.peak import process_peak, returning_memory
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
 
@@ -57,9 +57,7 @@ def _train(device: torch.device, layers: int, cap: int | None, to: str | None) -
         if to or not cap or "memory" not in str(error):
             raise
         return row | {"outcome": "out of memory"}
-    is_gpu = device.type == "cuda"
-    peak = torch.cuda.max_memory_allocated(device) if is_gpu else status_bytes("VmHWM")
-    return row | {"ms": 1e3 * seconds, "peak, MiB": peak / 2**20, "last loss": loss}
+    return row | {"ms": 1e3 * seconds, "peak, MiB": process_peak(device) / 2**20, "last loss": loss}
 
 
 def _steps(device: torch.device, layers: int, to: str | None) -> tuple[float, float]:

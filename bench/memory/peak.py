@@ -25,6 +25,12 @@ def status_bytes(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
+def process_peak(device: torch.device) -> int:
+    """The most that the process has ever held."""
+    is_gpu = device.type == "cuda"
+    return torch.cuda.max_memory_allocated(device) if is_gpu else status_bytes("VmHWM")
+
+
 def peak_rise(work: Callable[[], object], device: torch.device) -> int:
     gc.collect()
     if device.type == "cuda":

@@ -1,0 +1,62 @@
+"""Fine-tuning the pretrained distilgpt2 on the source of Python's standard library."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from bench.data import standard_library
+
+_NAME = "distilbert/distilgpt2"
+_HELD_OUT = 24
+TOKENS = 128
+
+
+def download() -> None:
+    """Fills the cache, which is all that the processes started from now on will use."""
+    from transformers import AutoTokenizer
+
+    distilgpt2(torch.device("cpu"))
+    AutoTokenizer.from_pretrained(_NAME)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def distilgpt2(device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    model: Any = AutoModelForCausalLM.from_pretrained(_NAME, use_cache=False)
+    return model.to(device).train()
+
+
+class Passages:
+    """Rows of TOKENS tokens, in a seeded order. No two ranks get the same."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        from transformers import AutoTokenizer
+
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(_NAME)
+        # GPT-2 spends a token on each space of an indent, which would make the task mostly that.
+        text, length = " ".join(standard_library().split()), 8 * TOKENS
+        texts = [text[i : i + length] for i in range(0, len(text) - length, length)]
+        order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(seed))
+        self._texts, self._device = [texts[number] for number in order.tolist()], device
+
+    def loss(self, model: nn.Module, step: int, rows: int = 1) -> Tensor:
+        training = self._texts[_HELD_OUT:]
+        first = (step * dist.get_world_size() + dist.get_rank()) * rows
+        return self._loss(model, [training[n % len(training)] for n in range(first, first + rows)])
+
+    @torch.no_grad()
+    def validation_loss(self, model: nn.Module) -> float:
+        own = self._texts[dist.get_rank() : _HELD_OUT : dist.get_world_size()]
+        total = torch.stack([self._loss(model.eval(), [text]) for text in own]).sum()
+        dist.all_reduce(total)
+        return total.item() / _HELD_OUT
+
+    def _loss(self, model: nn.Module, texts: list[str]) -> Tensor:
+        rows = [self._tokenizer(text).input_ids[:TOKENS] for text in texts]
+        tokens = torch.tensor([row[: min(map(len, rows))] for row in rows], device=self._device)
+        loss: Tensor = model(tokens, labels=tokens).loss
+        return loss
