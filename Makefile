@@ -9,7 +9,7 @@ TEST_BUILD := -Ccmake.define.SCRIMP_TESTS=ON -Ccmake.define.SCRIMP_WERROR=$(WERR
 BUILD_WHEEL := -m build --wheel --no-isolation --skip-dependency-check
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test demo lint format sanitize wheel gpu-check clean
+.PHONY: build test demo lint format sanitize wheel check-installs gpu-check clean
 
 .venv/installed: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -51,6 +51,11 @@ sanitize: build
 wheel: .venv/installed
 	$(IN_VENV) python $(BUILD_WHEEL) -Cbuild-dir=build/wheel -Ccmake.define.SCRIMP_CUDA=ON \
 	  -Ccmake.define.SCRIMP_WERROR=$(WERROR)
+
+# The second torch is a CUDA build of several GB.
+check-installs: wheel
+	bash tests/packaging/check_installs.sh 2.13.0 wheel sdist git
+	bash tests/packaging/check_installs.sh 2.14.1 wheel sdist git
 
 # Offline, with the Python that already has a CUDA torch.
 gpu-check:

@@ -24,20 +24,17 @@ if grep -rqs scrimp_emulated "$work/site"; then
   exit 1
 fi
 
-mkdir "$work/bin"
-for tool in /usr/bin/*; do
-  [[ $tool == */nvcc ]] || ln -s "$tool" "$work/bin/"
-done
-without_nvcc() {
-  env -u CUDA_HOME -u CUDA_PATH -u CUDACXX PATH="$root/.venv/bin:$work/bin" "$python" -m build --wheel \
-    --no-isolation --skip-dependency-check --outdir "$work/dist" "$@" >"$work/log" 2>&1
+source tests/packaging/without_nvcc.sh
+build_wheel() {
+  without_nvcc "$root/.venv/bin" "$python" -m build --wheel --no-isolation --skip-dependency-check \
+    --outdir "$work/dist" "$@" >"$work/log" 2>&1
 }
-if without_nvcc -Ccmake.define.SCRIMP_CUDA=ON; then
+if build_wheel -Ccmake.define.SCRIMP_CUDA=ON; then
   echo "a release wheel was built without CUDA" >&2
   exit 1
 fi
 grep -q "This build needs CUDA" "$work/log"
-without_nvcc -Ccmake.define.SCRIMP_WERROR=ON || { cat "$work/log"; exit 1; }
+build_wheel -Ccmake.define.SCRIMP_WERROR=ON || { cat "$work/log"; exit 1; }
 self_check "$work"/dist/*.whl | grep "CUDA: not in this build"
 PYTHONPATH="$work/site:$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
   "$python" -S tests/packaging/cuda_tensor_without_cuda.py
