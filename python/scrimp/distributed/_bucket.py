@@ -166,5 +166,5 @@ def _only(runs: list[Run], numbers: Container[int]) -> list[Run]:
 
 def _piece_of(offer: Offer | None, piece: Piece, member: Member) -> Tensor:
     if offer is None:
-        return member.param.new_zeros(piece.size, dtype=member.dtype)
+        return member.zeros(piece.size, member.dtype)
     return offer[0][piece.span]

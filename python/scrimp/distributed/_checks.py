@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp._layout import memory_order, require_supported
-from scrimp.distributed._ledger import Member
+from scrimp.distributed._ledger import Member, local_part
 from scrimp.distributed._link import Link
 from scrimp.distributed._recipe import as_recipe
+from scrimp.distributed._team import Team
 from scrimp.optim import _shards
 from scrimp.optim._rule import Group
 
@@ -28,11 +29,28 @@ def residual_dtype(dtype: torch.dtype, error_feedback: bool) -> torch.dtype | No
     return dtype if error_feedback else None
 
 
-def overlap_options(overlap: bool, free_gradients: bool, grad_scaler: Any) -> None:
+def overlap_options(
+    overlap: bool, double_buffer: bool, free_gradients: bool, grad_scaler: Any
+) -> None:
+    if overlap and double_buffer:
+        raise ValueError(
+            "got overlap=True and double_buffer=True, but during the backward the last batch is "
+            "still travelling; drop overlap, since double buffering hides the whole exchange"
+        )
     if free_gradients and not overlap:
         raise ValueError("free_gradients=True frees them during the backward; add overlap=True")
     if free_gradients and grad_scaler is not None:
         raise ValueError("a GradScaler has to see the gradients; drop free_gradients=True")
+
+
+def one_backward_a_step(team: Team) -> None:
+    for axis in team.axes:
+        if not axis.cuts_tensors:
+            raise ValueError(
+                f"no DTensor lies along the mesh's dimension '{axis.name}', so it is a pipeline, "
+                "whose schedule edits gradients after overlap=True has sent them; use "
+                "double_buffer=True"
+            )
 
 
 def sharded_group(group: Group) -> None:
@@ -46,8 +64,6 @@ def sharded_group(group: Group) -> None:
 def parameter(
     number: int, param: Tensor, device: torch.device, link: Link, *, is_trained: bool
 ) -> None:
-    if _shards.is_dtensor(param):
-        raise TypeError(f"parameter {number} is a DTensor; use scrimp.optim for those")
     if is_trained:
         require_supported(param, f"parameter {number}", allow_complex=True)
     if param.device != device:
@@ -99,25 +115,29 @@ def attachable(ddp_model: DistributedDataParallel, params: Iterable[Tensor]) -> 
             )
 
 
-def no_reducing_wrapper(
+def reducing_wrapper(
     wrappers: Iterable[DistributedDataParallel], attached: Container[Any]
-) -> None:
-    if any(found not in attached for found in wrappers):
-        raise RuntimeError(
-            "a DistributedDataParallel wrapper also reduces these gradients, so they travel twice; "
-            "drop the wrapper, or call optimizer.attach(wrapper)"
-        )
+) -> Exception | None:
+    if all(found in attached for found in wrappers):
+        return None
+    return RuntimeError(
+        "a DistributedDataParallel wrapper also reduces these gradients, so they travel twice; "
+        "drop the wrapper, or call optimizer.attach(wrapper)"
+    )
 
 
 def describe_parameters(params: Sequence[Tensor]) -> list[str]:
     facts = [f"{len(params)} parameters"]
     for number, param in enumerate(params):
-        order = memory_order(param)
+        own = local_part(param)
+        order = memory_order(own)
         facts.append(
             f"a {'' if param.requires_grad else 'frozen '}parameter {number} of shape "
             f"{tuple(param.shape)}, {param.dtype} and "
             f"{f'dimension order {order}' if order else 'the usual layout'}"
         )
+        if _shards.is_dtensor(param):
+            facts.append(f"a shard of shape {tuple(own.shape)}, placed as {param.placements}")
     return facts
 
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scrimp import _torch_private
 from scrimp.codecs import Codec, Exact, OneBit
-from scrimp.distributed import _checks, _saving, _whole
+from scrimp.distributed import _checks, _registry, _saving, _whole
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._bucket import Run
 from scrimp.distributed._exchange import Exchange, write_values
@@ -27,6 +27,8 @@ from scrimp.distributed._recipe import (
     as_recipe,
     route_for,
 )
+from scrimp.distributed._team import Team
+from scrimp.optim import _shards
 from scrimp.optim._checkpoint import StateDict, by_number
 
 
@@ -61,6 +63,7 @@ def compress(
         error = caught
     agree(link, next(ddp_model.parameters()).device, facts, error)
     ddp_model.register_comm_hook(result, _hook)
+    _registry.note(ddp_model, result)
     return result
 
 
@@ -87,8 +90,10 @@ class GradientExchange:
         self._numbers = {id(param): number for number, param in enumerate(self._params)}
         device = self._params[0].device
         for number, param in enumerate(self._params):
+            if _shards.is_dtensor(param):
+                raise TypeError(f"parameter {number} is a DTensor; use ShardedOptimizer for those")
             _checks.parameter(number, param, device, exchange.link, is_trained=True)
-        self._intake = Intake(exchange, device)
+        self._intake = Intake(exchange, Team(exchange.link), device)
         self._extras = Factors(codec.rank) if isinstance(codec, LowRank) else _saving.Extras()
         self._kind = repr(codec) if isinstance(codec, LowRank) else "mean"
         exchange.ledger.place_new([self._new_member(number) for number in range(len(self._params))])
@@ -216,7 +221,9 @@ class GradientExchange:
             used = {number: self._flats[number] for number in sorted(verdict.used)}
             with torch.autocast(self._intake.device.type, enabled=False):
                 self._extras.average(exchange, used, self._scale)
-        exchange.finish(self, verdict.used)
+        exchange.send_updates(self, verdict.used)
+        exchange.count_step()
+        exchange.apply_updates(self, verdict.used)
 
 
 def _reduced_parameters(ddp_model: DistributedDataParallel) -> list[Tensor]:

@@ -80,18 +80,17 @@ class Exchange:
         for bucket in self._sent:
             yield from bucket.gradients(used)
 
-    def mean_gradient_norm(
+    def share_of_norm(
         self, counted: Collection[int], own_squares: float, device: torch.device
-    ) -> float:
-        """The norm of the ranks' mean gradient, without the noise that decoding adds to it.
+    ) -> Tensor:
+        """This rank's term of the mean gradient's squared norm, without the noise of decoding.
 
         The ranks' errors are independent, so they inflate only each rank's own square, and not the
         products between ranks. Each rank knows its own square exactly, so that takes its place.
         """
-        ranks, members = self.link.world_size, self.ledger.members
-        is_noisy = self.steps >= self.warmup_steps and not all(
-            members[n].route.up.lossless for n in counted
-        )
+        ranks = self.link.world_size
+        routes = {n: route for bucket in self._sent for n, route in bucket.routes.items()}
+        is_noisy = not all(route.up.lossless for n, route in routes.items() if n in counted)
         total = torch.full(
             (), is_noisy * own_squares / ranks**2, dtype=torch.float64, device=device
         )
@@ -100,24 +99,35 @@ class Exchange:
             for rank in range(ranks if is_noisy else 0):
                 row = dataclasses.replace(run, packets=[rows[rank] for rows in run.packets])
                 total -= _ops.sum_squares(row.decoded(), device) / ranks**2
-        return math.sqrt(max(self.link.total(total).item(), 0.0))
+        return total
 
-    def finish(self, owner: Owner, used: Container[int]) -> None:
+    def count_step(self) -> None:
+        """Call when all gradients have left. The seeds move on."""
+        self.steps, self.offers = self.steps + 1, {}
+        self.packet_bytes += sum(bucket.packet_bytes for bucket in self._sent)
+        self.plain_bytes += sum(bucket.plain_bytes for bucket in self._sent)
+
+    def send_updates(self, owner: Owner, used: Container[int]) -> None:
         """Runs the second stage. A bucket travels while the kernels work on the next."""
         for bucket in self._sent:
             bucket.send_updates(used, owner.write_updates)
+
+    def updates(self, used: Container[int]) -> Iterator[Run]:
         for bucket in self._sent:
-            for run in bucket.updates(used):
-                owner.apply(run)
-            self.packet_bytes += bucket.packet_bytes
-            self.plain_bytes += bucket.plain_bytes
-        self.steps += 1
+            yield from bucket.updates(used)
+
+    def apply_updates(self, owner: Owner, used: Container[int]) -> None:
+        for run in self.updates(used):
+            owner.apply(run)
         self._reset()
+
+    def wait(self) -> None:
+        for bucket in self._sent:
+            bucket.wait()
 
     def abandon(self) -> None:
         """Ends a step not taken. What was encoded cannot be undone: its residual goes."""
-        for bucket in self._sent:
-            bucket.wait()
+        self.wait()
         if self._sent:
             self.drop_residuals()
         self._reset()
@@ -157,7 +167,8 @@ class Exchange:
 
 def _bytes_in(value: object) -> int:
     if isinstance(value, dict):
-        return sum(map(_bytes_in, value.values()))
+        # A list, since a double buffer's thread may be adding to it.
+        return sum(map(_bytes_in, list(value.values())))
     return value.nbytes if isinstance(value, Tensor) else 0
 
 

@@ -1,7 +1,7 @@
 """Takes in a step's gradients, and has the ranks vote on whether the step is taken."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from scrimp import _ops
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._exchange import Exchange
+from scrimp.distributed._team import Team
 
 
 @dataclass
@@ -19,14 +20,16 @@ class Verdict:
     used: set[int]
     """The parameters that any rank has a gradient for."""
     group_squares: dict[int, float]
-    """This rank's sum of squared gradients, for each group."""
+    """This rank's sum of squared gradients, for each group, without the copies."""
 
 
 class Intake:
-    def __init__(self, exchange: Exchange, device: torch.device) -> None:
-        self.exchange, self.device = exchange, device
+    def __init__(self, exchange: Exchange, team: Team, device: torch.device) -> None:
+        self.exchange, self.team, self.device = exchange, team, device
+        self.copies: set[int] = set()
+        """The parameters that another part of a divided model counts in the norm."""
         self.present: set[int] = set()
-        self._squares: list[tuple[int, float, Tensor]] = []
+        self._squares: list[tuple[int | None, float, Tensor]] = []
 
     def agree_on_layout(self) -> None:
         """Call before sending ahead of the vote. Unequal packets would abort the process."""
@@ -43,9 +46,9 @@ class Intake:
     def take_flat(
         self, flats: Mapping[int, Tensor], groups: Mapping[int, int], scale: float
     ) -> None:
-        by_group: dict[int, list[Tensor]] = {}
+        by_group: dict[int | None, list[Tensor]] = {}
         for number, flat in flats.items():
-            by_group.setdefault(groups[number], []).append(flat)
+            by_group.setdefault(None if number in self.copies else groups[number], []).append(flat)
         for group, tensors in by_group.items():
             self._squares.append((group, scale, _ops.sum_squares(tensors, self.device)))
         self.exchange.offers |= {number: (flat, scale) for number, flat in flats.items()}
@@ -55,7 +58,13 @@ class Intake:
         self.exchange.offers = dict.fromkeys(numbers) | self.exchange.offers
 
     def vote(
-        self, count: int, facts: list[str], error: Exception | None, *, found_inf: bool = False
+        self,
+        count: int,
+        facts: list[str],
+        error: Exception | None,
+        common_facts: Sequence[str] = (),
+        *,
+        found_inf: bool = False,
     ) -> Verdict:
         """Waits for the device and the other ranks. On any rank's error, the step is abandoned."""
         (entries, self._squares), (present, self.present) = (
@@ -63,14 +72,19 @@ class Intake:
             (self.present, set()),
         )
         values = torch.stack([total for *_, total in entries]).tolist() if entries else []
-        squares: dict[int, float] = {}
+        squares: dict[int | None, float] = {}
         for (group, scale, _), value in zip(entries, values, strict=True):
             squares[group] = squares.get(group, 0.0) + value * scale**2
         is_finite = math.isfinite(sum(squares.values())) and not found_inf
         flags = bytes([not is_finite, *(number in present for number in range(count))])
         try:
-            any_bad, *is_used = agree(
-                self.exchange.link, self.device, [*facts, *self.exchange.facts()], error, flags
+            any_bad, *is_used = self.team.agree(
+                self.device,
+                [*facts, *self.exchange.facts()],
+                error,
+                flags,
+                common_facts=[*common_facts, f"taken {self.exchange.steps} steps"],
+                common_flags=1,
             )
         except Exception:
             self.exchange.abandon()
@@ -81,4 +95,5 @@ class Intake:
         else:
             self.exchange.gradient_squares = sum(squares.values())
         used = {number for number, flag in enumerate(is_used) if flag}
-        return Verdict(not any_bad, is_finite, used, squares)
+        counted = {group: value for group, value in squares.items() if group is not None}
+        return Verdict(not any_bad, is_finite, used, counted)

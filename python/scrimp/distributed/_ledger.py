@@ -9,6 +9,7 @@ from torch import Tensor
 from scrimp._layout import Order, memory_order, ordered
 from scrimp.distributed._recipe import Route
 from scrimp.distributed._stripes import Piece, cut_classes
+from scrimp.optim import _shards
 from scrimp.optim._state import State, local_size
 
 Placement = list[list[int]]
@@ -17,7 +18,7 @@ Placement = list[list[int]]
 
 @dataclass(eq=False)
 class Member:
-    """A parameter that takes part.
+    """A parameter that takes part. Of a DTensor, this rank's shard does.
 
     In `state`, "residual" covers the whole parameter. Every other flat array covers the pieces
     that this rank owns, end to end.
@@ -34,12 +35,16 @@ class Member:
 
     def __post_init__(self) -> None:
         self.layout = self.param.shape, self.param.dtype
+        self.shape = local_part(self.param).shape
         self.size = local_size(self.param)
         self.dtype: torch.dtype = self.param.dtype.to_real()
 
     @property
     def owned(self) -> int:
         return sum(piece.size for piece in self.pieces)
+
+    def zeros(self, size: int, dtype: torch.dtype | None) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self.param.device)
 
     def flat(self, like_param: Tensor) -> Tensor:
         return ordered(like_param.detach(), self.order).contiguous().view(-1)
@@ -55,6 +60,8 @@ class Ledger:
     bucket_size: int
     residual_dtype: torch.dtype | None
     """None when nothing is carried between steps."""
+    place_in_mesh: str = ""
+    """Which part of a divided model these ranks hold."""
     members: dict[int, Member] = field(default_factory=dict)
     placements: list[Placement] = field(default_factory=list)
     buckets: list[list[Piece]] = field(default_factory=list)
@@ -91,11 +98,19 @@ class Ledger:
         member.state.setdefault("step", 0)
         for name, size in self.residual_sizes(member).items():
             if name not in member.state:
-                member.state[name] = member.param.new_zeros(size, dtype=self.residual_dtype)
+                member.state[name] = member.zeros(size, self.residual_dtype)
 
     def residuals(self) -> list[Tensor]:
         return [m.state["residual"] for m in self.members.values() if "residual" in m.state]
 
 
+def local_part(param: Tensor) -> Tensor:
+    """Fetched anew for each use, since FSDP may move a shard."""
+    if not _shards.is_dtensor(param):
+        return param
+    with torch.no_grad():
+        return _shards.local(param)
+
+
 def new_member(number: int, param: Tensor, route: Route, group: int = 0) -> Member:
-    return Member(number, param, memory_order(param), route, group)
+    return Member(number, param, memory_order(local_part(param)), route, group)

@@ -1,6 +1,7 @@
 """The collectives of one process group. All start on the caller's thread, in program order."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from scrimp import _torch_private
+from scrimp.distributed import _private
 
 # torch 2.13 renamed it, and warns about the name that 2.11 has.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -20,24 +22,39 @@ class Link:
                 "torch.distributed is not initialised; call torch.distributed.init_process_group() "
                 "first, and start the script with torchrun (one rank is enough)"
             )
+        if isinstance(group, dist.device_mesh.DeviceMesh):
+            raise TypeError("process_group is a DeviceMesh; pass its get_group(), or use mesh=")
         self.group = group
         self.rank = dist.get_rank(group)
         if self.rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not in the process_group that it passed")
         self.world_size = dist.get_world_size(group)
+        self.ranks = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self.bytes_sent = 0
         self.seconds_waited = 0.0
+        self.counts_waits = True
 
     def use_own_group(self, device: torch.device) -> None:
-        """Moves to a new group, whose order no one else's collectives disturb.
-
-        A subgroup stays as it is: torch cannot safely make a group without the ranks outside it.
-        """
+        """Moves to a new group, whose order no one else's collectives disturb."""
         group = self.group or dist.group.WORLD
-        if dist.get_process_group_ranks(group) == list(range(dist.get_world_size())):
-            timeout = _torch_private.group_timeout(group, device)
-            self.group = dist.new_group(None, timeout, dist.get_backend_config(group))
+        timeout = _torch_private.group_timeout(group, device)
+        is_subgroup = self.ranks != tuple(range(dist.get_world_size()))
+        if is_subgroup:
+            # The ranks outside take no part, so the name has to come out alike without them.
+            counts = self.gather_texts(str(_private.groups_joined()), device)
+            for _ in range(max(map(int, counts)) - _private.groups_joined()):
+                dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+        order: dict[str, Any] = (
+            {} if list(self.ranks) == sorted(self.ranks) else {"sort_ranks": False}
+        )
+        self.group = dist.new_group(
+            list(self.ranks),
+            timeout,
+            dist.get_backend_config(group),
+            use_local_synchronization=is_subgroup,
+            **order,
+        )
 
     def total(self, tensor: Tensor) -> Tensor:
         """Sums over the ranks, in place."""
@@ -60,7 +77,8 @@ class Link:
         """Orders later work after a collective. NCCL makes the stream wait, and not the host."""
         start = time.perf_counter()
         work.wait()
-        self.seconds_waited += time.perf_counter() - start
+        if self.counts_waits:
+            self.seconds_waited += time.perf_counter() - start
 
     def broadcast(self, tensor: Tensor) -> None:
         """Copies the group's first rank's contiguous tensor to all. As bytes: any dtype will do."""
@@ -74,6 +92,11 @@ class Link:
         self.wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group, async_op=True))
         return bytes(tensor.tolist())
 
+    def add_numbers(self, values: Sequence[float], device: torch.device) -> list[float]:
+        """Each value's sum over the ranks."""
+        tensor = self._placed(torch.tensor(values, dtype=torch.float64, device="cpu"), device)
+        return list(self.total(tensor).tolist())
+
     def gather_texts(self, text: str, device: torch.device) -> list[str]:
         """Each rank's text. torch's all_gather_object would need NumPy."""
         own = text.encode()
@@ -85,7 +108,9 @@ class Link:
         return [bytes(row).rstrip(b"\0").decode() for row in texts.tolist()]
 
     def _small_tensor(self, values: bytes, device: torch.device) -> Tensor:
-        tensor = torch.frombuffer(bytearray(values), dtype=torch.uint8)
+        return self._placed(torch.frombuffer(bytearray(values), dtype=torch.uint8), device)
+
+    def _placed(self, tensor: Tensor, device: torch.device) -> Tensor:
         if "cpu" in self.backends:
             return tensor
         return tensor.to(device if device.type == "cuda" else "cuda")

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scrimp import _torch_private
 from scrimp._hooks import claim_gradient
 from scrimp.distributed._intake import Intake
+from scrimp.optim import _shards
 
 
 class Overlap:
@@ -47,7 +48,7 @@ class Overlap:
         if not self._taken and self._scaler is not None:
             self._scale = 1 / self._scaler.get_scale()
         exchange = self._intake.exchange
-        self._intake.take({number: gradient}, self._scale)
+        self._intake.take({number: _shards.local_gradient(param, gradient)}, self._scale)
         exchange.send_offered()
         if self._frees:
             param.grad = None

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from scrimp.distributed._exchange import Exchange
@@ -17,6 +18,8 @@ from scrimp.optim._state import State
 
 FORMAT_VERSION = 1
 RESIDUALS = ("residual", "owner_residual")
+# What a double buffer had yet to do: weights = weights * kept_share + update.
+IN_FLIGHT = ("update", "kept_share")
 
 
 class Extras:
@@ -41,13 +44,17 @@ class Extras:
         return plain | {"step": count or 0}
 
 
-def part_name(rank: int, world_size: int) -> str:
-    return f"rank {rank} of {world_size}"
+def part_name(rank: int, world_size: int, place_in_mesh: str = "") -> str:
+    return f"rank {rank} of {world_size}" + (place_in_mesh and f" at {place_in_mesh}")
+
+
+def own_name(ledger: Ledger) -> str:
+    return part_name(ledger.rank, ledger.world_size, ledger.place_in_mesh)
 
 
 def _describe(member: Member) -> dict[str, Any]:
     return {
-        "shape": list(member.param.shape),
+        "shape": list(member.shape),
         "order": list(member.order),
         "complex": member.param.is_complex(),
         "codecs": f"{member.route.up} and {member.route.down}",
@@ -71,7 +78,10 @@ def save(exchange: Exchange, extras: Extras, kind: str) -> tuple[dict[int, State
         "skipped_steps": exchange.skips,
         "last_clips": exchange.last_clips,
     }
-    name = part_name(ledger.rank, ledger.world_size)
+    if ledger.place_in_mesh:
+        record["place_in_mesh"] = ledger.place_in_mesh
+        record["has_shards"] = any(m.shape != m.param.shape for m in ledger.members.values())
+    name = own_name(ledger)
     parts = {number: {name: dict(extras.to_save(m))} for number, m in ledger.members.items()}
     return parts, json.dumps(record, sort_keys=True)
 
@@ -88,7 +98,7 @@ def successor(exchange: Exchange, bucket_size: int, counts: Mapping[str, Any]) -
     if exchange.offers:
         raise RuntimeError("gradients are on their way; call step() before loading")
     old = exchange.ledger
-    ledger = Ledger(old.rank, old.world_size, bucket_size, old.residual_dtype)
+    ledger = Ledger(old.rank, old.world_size, bucket_size, old.residual_dtype, old.place_in_mesh)
     new = Exchange(ledger, exchange.link, exchange.warmup_steps)
     new.steps, new.skips = counts.get("steps", 0), counts.get("skipped_steps", 0)
     new.last_clips = list(counts.get("last_clips", []))
@@ -106,7 +116,7 @@ def restore(
     record, own = read_record(text), exchange.ledger
     if record["kind"] != kind:
         raise ValueError(f"the checkpoint is for another rule: {record['kind']}, and not {kind}")
-    name = part_name(own.rank, own.world_size)
+    name = own_name(own)
     others = {key for part in parts.values() for key in part} - {name}
     if others or record["world_size"] != own.world_size:
         raise ValueError(
@@ -148,6 +158,15 @@ def restore_member(ledger: Ledger, member: Member, saved: State, extras: Extras)
             raise ValueError(f"its residuals are {found}, but these settings need {needed}")
         for name, residual in residuals.items():
             member.state[name] = residual.to(member.param.device, ledger.residual_dtype, copy=True)
+        if "update" in rest:
+            update, kept = rest.pop("update"), rest.pop("kept_share", None)
+            if update.shape != (member.size,) or not isinstance(kept, float):
+                raise ValueError(
+                    f"its update has shape {tuple(update.shape)} and kept_share {kept!r}, but "
+                    f"needs ({member.size},) and a number"
+                )
+            update = update.to(member.param.device, torch.float32, copy=True)
+            member.state |= {"update": update, "kept_share": kept}
         member.state |= extras.restored(rest, member)
     except ValueError as error:
         raise ValueError(

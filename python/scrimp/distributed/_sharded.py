@@ -1,10 +1,9 @@
 """The optimizer that users hold."""
 
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,20 +17,25 @@ from scrimp._hooks import release_gradients, wrappers_of
 from scrimp._layout import Staging, memory_order, ordered
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks, _saving, _whole
-from scrimp.distributed._agreement import agree
+from scrimp.distributed._engine import Engine
 from scrimp.distributed._exchange import Exchange
+from scrimp.distributed._flight import Flight
 from scrimp.distributed._fused_stepper import FusedStepper
-from scrimp.distributed._intake import Intake, Verdict
-from scrimp.distributed._ledger import Ledger, Member, new_member
-from scrimp.distributed._link import Link
+from scrimp.distributed._intake import Intake
+from scrimp.distributed._ledger import Ledger, local_part
 from scrimp.distributed._overlap import Overlap, silence
-from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for
-from scrimp.distributed._stepper import Stepper, Turn
+from scrimp.distributed._recipe import DEFAULT, Recipe
+from scrimp.distributed._roster import Roster, listed
+from scrimp.distributed._stepper import Stepper
+from scrimp.distributed._team import form_team
 from scrimp.distributed._torch_stepper import TorchStepper
 from scrimp.optim import _checkpoint
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._rule import Group
 from scrimp.optim._state import State
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 # The search for a DDP wrapper takes a tenth of a second.
 _STEPS_BETWEEN_SEARCHES = 4096
@@ -51,8 +55,13 @@ class ShardedOptimizer(Optimizer):
         optimizer_class: a class of `scrimp.optim`, or any elementwise `torch.optim.Optimizer`.
         codec: a codec for both directions, or a `Recipe`. The default sends about a bit each way.
         process_group: the ranks that train together; by default, all.
+        mesh: in its place, all ranks of a model that is divided by tensor parallelism, a pipeline
+            or FSDP. Skipping, clipping and errors then cover the whole model.
+        data_dim: the name of the mesh's dimension that gradients are averaged over.
         overlap: sends gradients during the backward. That rules out editing `p.grad`; accumulate
             under `no_sync()`, and clip with `max_grad_norm`.
+        double_buffer: exchanges one batch while the next is computed, and applies its update in
+            the next `step()`. Call `flush()` at the end.
         free_gradients: with `overlap`, frees each gradient once it has been encoded.
         grad_scaler: with `overlap`, the GradScaler that scales the loss.
         warmup_steps: this many first steps travel uncompressed.
@@ -66,9 +75,7 @@ class ShardedOptimizer(Optimizer):
 
     # A scaler that skipped step() on one rank alone would leave the others waiting.
     _step_supports_amp_scaling = True
-
-    grad_norm: Tensor | None = None
-    """The last step's norm of the mean gradient, before clipping. Needs `max_grad_norm`."""
+    _form_team = staticmethod(form_team)
 
     def __init__(
         self,
@@ -77,7 +84,10 @@ class ShardedOptimizer(Optimizer):
         *,
         codec: Codec | Recipe = DEFAULT,
         process_group: dist.ProcessGroup | None = None,
+        mesh: "DeviceMesh | None" = None,
+        data_dim: str | None = None,
         overlap: bool = False,
+        double_buffer: bool = False,
         free_gradients: bool = False,
         grad_scaler: Any = None,
         warmup_steps: int = 0,
@@ -87,45 +97,53 @@ class ShardedOptimizer(Optimizer):
         max_consecutive_skips: int = 50,
         **defaults: Any,
     ) -> None:
-        link = self._link = Link(process_group)
-        self._device = torch.device("cpu")
-        self._is_constructed = self._has_warned = False
-        self._calls = self._consecutive_skips = 0
+        params, tensors = listed(params)
+        team = self._team = self._form_team(process_group, mesh, data_dim, tensors)
+        link = self._link = team.link
+        self._device, self._is_constructed, self._calls = torch.device("cpu"), False, 0
         self._attached: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        self._overlap: Overlap | None = None
-        error = None
+        self._mode, error = f"{overlap=} and {double_buffer=}", None
         try:
-            _checks.overlap_options(overlap, free_gradients, grad_scaler)
+            _checks.overlap_options(overlap, double_buffer, free_gradients, grad_scaler)
             _checks.whole_numbers(
                 1, bucket_size=bucket_size, max_consecutive_skips=max_consecutive_skips
             )
             _checks.whole_numbers(0, warmup_steps=warmup_steps)
             carried = _checks.residual_dtype(residual_dtype, error_feedback)
-            self._max_skips, self._stepper = (
-                max_consecutive_skips,
-                _new_stepper(optimizer_class, defaults),
-            )
-            self._options = (
+            self._stepper = _new_stepper(optimizer_class, defaults)
+            options = (
                 f"rule {self._stepper.rules.name}, {overlap=}, {warmup_steps=}, {bucket_size=}, "
                 f"{max_consecutive_skips=} and residuals of {carried}"
             )
             super().__init__(params, self._stepper.defaults | {"codec": codec})
-            ledger = Ledger(link.rank, link.world_size, bucket_size, carried)
-            self._intake = Intake(Exchange(ledger, link, warmup_steps), self._device)
+            ledger = Ledger(link.rank, link.world_size, bucket_size, carried, team.place)
+            intake = Intake(Exchange(ledger, link, warmup_steps), team, self._device)
+            self._engine = Engine(intake, self._stepper, options, max_consecutive_skips)
         except Exception as caught:
             error = caught
         self._agree_on_parameters(error)
         if overlap:
+            _checks.one_backward_a_step(team)
             link.use_own_group(self._device)
-            self._overlap = Overlap(self._intake, grad_scaler, free_gradients)
+            self._engine.overlap = Overlap(intake, grad_scaler, free_gradients)
+        if double_buffer:
+            for each in team.links:
+                each.use_own_group(self._device)
+            self._engine.flight = Flight(team.links, self._device)
         self._start_together(first_new=0)
         self._is_constructed = True
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The mean gradient's norm before clipping, in the last update. Needs `max_grad_norm`."""
+        return self._engine.grad_norm
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, and gives every rank the first rank's weights for it."""
         if not self._is_constructed:
             return self._add_locally(param_group)
-        group_count, param_count, error = len(self.param_groups), len(self._params()), None
+        self.flush()
+        group_count, param_count, error = len(self.param_groups), len(self._roster().params), None
         try:
             self._add_locally(param_group)
         except Exception as caught:
@@ -144,26 +162,38 @@ class ShardedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        roster, error = self._roster(), None
+        if self._calls % _STEPS_BETWEEN_SEARCHES == 0:
+            wrappers = wrappers_of(set(map(id, roster.params)))
+            error = _checks.reducing_wrapper(wrappers, self._attached)
+        self._calls += error is None
+        loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scale = 1.0 if loss_scale is None else 1 / float(loss_scale)
         with torch.no_grad():
-            verdict = self._vote()
-            if verdict.is_finite:
-                self._consecutive_skips = 0
-                self._step_together(verdict)
-            else:
-                self._skip(verdict)
+            self._engine.step(roster, error, scale, None if found_inf is None else bool(found_inf))
+        self._show_state()
         return loss
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Applies the update that `double_buffer` has in flight, if there is one.
+
+        It waits for traffic that `step()` began, and needs no call on any other rank.
+        """
+        self._engine.flush(self._roster())
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backwards inside this block only add to `p.grad`, as all do without `overlap`."""
-        if self._overlap is None:
+        overlap = self._engine.overlap
+        if overlap is None:
             yield
             return
-        was_paused, self._overlap.is_paused = self._overlap.is_paused, True
+        was_paused, overlap.is_paused = overlap.is_paused, True
         try:
             yield
         finally:
-            self._overlap.is_paused = was_paused
+            overlap.is_paused = was_paused
 
     def attach(self, ddp_model: DistributedDataParallel) -> None:
         """Stops a DDP wrapper from reducing gradients, so that none travels twice.
@@ -171,8 +201,8 @@ class ShardedOptimizer(Optimizer):
         The wrapper still broadcasts its buffers, and its `no_sync()` does what ours does.
         """
         if ddp_model not in self._attached:
-            _checks.attachable(ddp_model, self._params())
-            silence(ddp_model, self._overlap)
+            _checks.attachable(ddp_model, self._roster().params)
+            silence(ddp_model, self._engine.overlap)
             self._attached.add(ddp_model)
 
     def stats(self) -> dict[str, float]:
@@ -181,13 +211,15 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> StateDict:
         """This rank's part, with its residuals. It never communicates: save one file a rank."""
+        due, name = self._engine.updates_due(), _saving.own_name(self._exchange.ledger)
         parts, record = _saving.save(self._exchange, self._stepper, self._stepper.rules.name)
+        for number, update in due.items():
+            parts[number][name] |= update
 
         def describe(_: Optimizer, saved: StateDict) -> StateDict:
             groups = [{k: v for k, v in g.items() if k != "codec"} for g in saved["param_groups"]]
-            # Distributed checkpoint keeps only the state and the groups.
-            groups[0]["exchange"] = record
-            name = _saving.part_name(self._link.rank, self._link.world_size)
+            # Distributed checkpoint keeps only the state and the groups, and one value for a key.
+            groups[0]["exchange"] = {self._team.place: record} if self._team.axes else record
             return {"state": parts, "param_groups": groups, "part": {name: True}}
 
         with self.register_state_dict_post_hook(describe, prepend=True):
@@ -195,7 +227,8 @@ class ShardedOptimizer(Optimizer):
 
     def full_state_dict(self) -> StateDict:
         """All ranks' state, on every rank's CPU: for any world size, or for a plain optimizer."""
-        return _whole.assemble({self._link.rank: self.state_dict()}, self._link.total)
+        whole = _whole.assemble({self._link.rank: self.state_dict()}, self._link.total)
+        return _whole.join_shards(whole, self._exchange.ledger.members)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own part, a full state dict, or a plain optimizer's.
@@ -204,62 +237,34 @@ class ShardedOptimizer(Optimizer):
         """
 
         def restore(saved: StateDict) -> dict[Tensor, State]:
-            stepper, record = self._stepper, _whole.record_text(saved)
-            states = {
-                n: state for n, _, _, state in _checkpoint.saved_states(self.param_groups, saved)
-            }
-            live, stepper.groups = (
-                self.param_groups,
-                _checkpoint.merged_groups(self.param_groups, saved, stepper.rules),
-            )
-            new = self._member_maker()
-            try:
-                if record is None:
-                    exchange = _whole.restore(
-                        self._exchange, stepper, states, saved.get("pending", {}), new
-                    )
-                else:
-                    exchange = _saving.restore(
-                        self._exchange, stepper, stepper.rules.name, states, record, new
-                    )
-            finally:
-                stepper.groups = live
-            self._intake.exchange, self._consecutive_skips = exchange, 0
+            exchange = _whole.load(self._exchange, self._stepper, self._roster(), saved)
+            self._engine.restart_from(exchange)
             return {member.param: member.state for member in exchange.ledger.members.values()}
 
+        self._engine.wait()
         _checkpoint.load(self, state_dict, self._stepper.rules, restore)
         self.param_groups[0].pop("exchange", None)
-        self._update_members([])
+        self._engine.update_members(self._roster())
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a ShardedOptimizer holds a process group; save its state_dict() instead")
 
     @property
     def _exchange(self) -> Exchange:
-        return self._intake.exchange
+        return self._engine.exchange
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    def _roster(self) -> Roster:
+        return Roster(self.param_groups)
 
-    def _group_numbers(self) -> list[int]:
-        return [number for number, group in enumerate(self.param_groups) for _ in group["params"]]
-
-    def _member_maker(self) -> Callable[[int], Member]:
-        params, groups = self._params(), self._group_numbers()
-
-        def make(number: int) -> Member:
-            recipe = as_recipe(self.param_groups[groups[number]]["codec"])
-            return new_member(
-                number, params[number], route_for(params[number], recipe), groups[number]
-            )
-
-        return make
+    def _show_state(self) -> None:
+        for member in self._exchange.ledger.members.values():
+            self.state[member.param] = member.state
 
     def _add_locally(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             self._stepper.rules.check(self.defaults | param_group)
             _checks.sharded_group(self.defaults | param_group)
-        first = len(self._params())
+        first = len(self._roster().params)
         super().add_param_group(param_group)
         param_group["format_version"] = _checkpoint.FORMAT_VERSION
         if len(set(param_group["params"])) != len(param_group["params"]):
@@ -267,123 +272,35 @@ class ShardedOptimizer(Optimizer):
         for number, param in enumerate(param_group["params"], first):
             if number == 0:
                 self._device = param.device
+            self._team.check(number, param)
             _checks.parameter(
                 number, param, self._device, self._link, is_trained=param.requires_grad
             )
 
-    def _settings(self) -> list[str]:
-        """What the ranks must have in common at every step."""
-        return [
-            self._options,
-            *(
-                _checks.describe_group(number, group)
-                for number, group in enumerate(self.param_groups)
-            ),
-        ]
-
     def _agree_on_parameters(self, error: Exception | None) -> None:
-        facts = [] if error else [*_checks.describe_parameters(self._params()), *self._settings()]
-        agree(self._link, self._device, facts, error)
+        facts = []
+        if error is None:
+            roster = self._roster()
+            facts = [f"the part of the model at {self._team.place or 'no mesh'}"]
+            facts += [*_checks.describe_parameters(roster.params), self._engine.options]
+            facts += roster.settings()
+        self._team.agree(self._device, facts, error, common_facts=[self._mode])
+        self._team.find_tensor_axes(self._device, roster.params)
 
     @torch.no_grad()
     def _start_together(self, first_new: int) -> None:
-        params = self._params()
+        roster = self._roster()
+        params = roster.params
+        self._engine.intake.copies = {n for n, p in enumerate(params) if self._team.is_copy(p)}
         release_gradients(params[first_new:])
-        for param in params[first_new:]:
+        for param in map(local_part, params[first_new:]):
             staging = Staging()
             self._link.broadcast(staging.writable(ordered(param, memory_order(param))))
             staging.write_back()
             torch.autograd.graph.increment_version(param)
-        self._update_members([n for n in range(first_new, len(params)) if params[n].requires_grad])
-
-    def _update_members(self, new_numbers: Sequence[int]) -> None:
-        """Places new members, and follows the groups' options. Frozen parameters never travel."""
-        ledger, self._stepper.groups = self._exchange.ledger, self.param_groups
-        if new_numbers:
-            ledger.place_new(list(map(self._member_maker(), new_numbers)))
-        recipes = [as_recipe(group["codec"]) for group in self.param_groups]
-        for member in ledger.members.values():
-            member.route = route_for(member.param, recipes[member.group])
-            ledger.complete(member)
-            self._stepper.complete(member)
-            self.state[member.param] = member.state
-        self._exchange.prepare_buckets()
-        if self._overlap is not None:
-            self._overlap.watch_members()
-
-    def _vote(self) -> Verdict:
-        """Takes the gradients that the backward has not. Without overlap, none is encoded yet."""
-        params, members = self._params(), self._exchange.ledger.members
-        loss_scale, facts, error = getattr(self, "grad_scale", None), [], None
-        found_inf = getattr(self, "found_inf", None)
-        if self._overlap is not None:
-            self._intake.agree_on_layout()
-        try:
-            if self._overlap is not None:
-                self._overlap.finish(is_scaled=found_inf is not None)
-            if self._calls % _STEPS_BETWEEN_SEARCHES == 0:
-                _checks.no_reducing_wrapper(wrappers_of(set(map(id, params))), self._attached)
-            self._calls += 1
-            for group in self.param_groups:
-                _checks.sharded_group(group)
-            facts, flats = self._settings(), {}
-            for number, param in enumerate(params):
-                if param.grad is not None and number not in self._intake.present:
-                    _checks.gradient(number, param, members.get(number), self._device, self._link)
-                    order = members[number].order if number in members else memory_order(param)
-                    flats[number] = ordered(param.grad, order).contiguous().view(-1)
-            scale = 1.0 if loss_scale is None else 1 / float(loss_scale)
-            self._intake.take_flat(flats, dict(enumerate(self._group_numbers())), scale)
-        except Exception as caught:
-            error = caught
-        self._intake.take_missing(members)
-        if self._overlap is not None:
-            # Other ranks may have sent these already, and all must vote after the same collectives.
-            self._exchange.send_offered()
-        return self._intake.vote(len(params), facts, error, found_inf=bool(found_inf))
-
-    def _step_together(self, verdict: Verdict) -> None:
-        exchange, members = self._exchange, self._exchange.ledger.members
-        self._update_members(sorted(verdict.used - members.keys()))
-        self._intake.take_missing(members)
-        exchange.send_offered(verdict.used)
-        staging, weights = Staging(), {}
-        used = [members[number] for number in sorted(verdict.used)]
-        for member in used:
-            member.state["step"] += 1
-            weights[member.number] = staging.writable(ordered(member.param, member.order)).view(-1)
-        turn = Turn(used, weights, self._clips(verdict), exchange.steps + 1, exchange.owner_seed)
-        with self._stepper.taking(turn, exchange.received(verdict.used)):
-            exchange.finish(self._stepper, verdict.used)
-        staging.write_back()
-        exchange.prepare_buckets()
-
-    def _clips(self, verdict: Verdict) -> list[float]:
-        limits = [group["max_grad_norm"] for group in self.param_groups]
-        exchange, self.grad_norm = self._exchange, None
-        counted = {n for n in verdict.used if limits[exchange.ledger.members[n].group] is not None}
-        if not counted:
-            return [1.0] * len(limits)
-        squares = sum(value for group, value in verdict.group_squares.items() if limits[group])
-        norm = exchange.mean_gradient_norm(counted, squares, self._device)
-        self.grad_norm = torch.tensor(norm, dtype=torch.float32)
-        clips = [1.0 if limit is None else min(1.0, limit / (norm + 1e-6)) for limit in limits]
-        exchange.follow_clips(clips)
-        return clips
-
-    def _skip(self, verdict: Verdict) -> None:
-        self._consecutive_skips += 1
-        where = "another rank" if verdict.is_own_finite else f"rank {self._link.rank}"
-        cause = f"a gradient on {where} is inf or NaN, or too large to square"
-        if self._consecutive_skips >= self._max_skips:
-            raise FloatingPointError(
-                f"skipped {self._consecutive_skips} steps in a row: {cause}. Lower the learning "
-                "rate or check the data; max_consecutive_skips sets this limit"
-            )
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"every rank skipped a step: {cause}. stats() counts further skips"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        trained = [n for n in range(first_new, len(params)) if params[n].requires_grad]
+        self._engine.update_members(roster, trained)
+        self._show_state()
 
 
 _FUSED = (optim.SGD, optim.Adagrad, optim.RMSprop, optim.Adam, optim.AdamW)

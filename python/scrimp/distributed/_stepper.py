@@ -27,6 +27,10 @@ class Turn:
     number: int
     seed: int
     results: dict[int, Tensor] = field(default_factory=dict)
+    grad_norm: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.used = {member.number for member in self.members}
 
 
 class Stepper(Extras, ABC):
@@ -46,10 +50,9 @@ class Stepper(Extras, ABC):
         """Work that needs all the gradients. Taking from `received` waits for their buckets."""
 
     @contextmanager
-    def taking(self, turn: Turn, received: Iterable[Run]) -> Iterator[None]:
+    def taking(self, turn: Turn) -> Iterator[None]:
         self.turn = turn
         try:
-            self.begin(received)
             yield
         finally:
             del self.turn
@@ -57,6 +60,10 @@ class Stepper(Extras, ABC):
     def kept_share(self, group: Group) -> float:
         """What every rank multiplies the weights by. That part of a step need not travel."""
         return 1.0
+
+    def reads_weights(self, group: Group) -> bool:
+        """Whether the owner's result depends on them: through decay that `kept_share` leaves."""
+        return bool(group["weight_decay"]) and self.kept_share(group) == 1
 
     def apply(self, updates: Run) -> None:
         group = self.groups[updates.members[0].group]

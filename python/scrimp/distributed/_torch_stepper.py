@@ -71,7 +71,7 @@ class TorchStepper(Stepper, GroupRules):
     def complete(self, member: Member) -> None:
         if "inner" not in member.state:
             # Some optimizers make their state in the constructor.
-            pieces = member.param.new_zeros(member.owned, dtype=torch.float32)
+            pieces = member.zeros(member.owned, torch.float32)
             member.state["inner"] = self._alone([pieces], self.groups[member.group]).state[pieces]
 
     def to_save(self, member: Member) -> State:
@@ -79,7 +79,7 @@ class TorchStepper(Stepper, GroupRules):
             return member.state
         # Distributed checkpoint loads only the keys that a new optimizer already shows.
         _, example = self._probe([(12,)], self.groups[member.group])
-        zeros = member.param.new_zeros(member.owned, dtype=torch.float32)
+        zeros = member.zeros(member.owned, torch.float32)
         blank = {
             k: zeros.clone() if isinstance(v, Tensor) and v.dim() else v for k, v in example.items()
         }
@@ -107,6 +107,9 @@ class TorchStepper(Stepper, GroupRules):
 
     def from_plain(self, plain: State, count: int | None) -> State:
         return {"step": int(bool(plain)) if count is None else count, "inner": plain}
+
+    def reads_weights(self, group: Group) -> bool:
+        return True
 
     def begin(self, received: Iterable[Run]) -> None:
         turn = self.turn

@@ -1,7 +1,8 @@
 """The state of all ranks as one checkpoint, which fits any world size and a plain optimizer.
 
 "state" and "param_groups" are a plain optimizer's. "pending" holds the counts and, for each
-parameter, the mean of the ranks' residuals and the owners' residuals by element.
+parameter, the mean of the ranks' residuals, the owners' residuals by element, and any update that
+was in flight.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +15,26 @@ from scrimp._layout import unflatten_like
 from scrimp.distributed import _saving
 from scrimp.distributed._exchange import Exchange
 from scrimp.distributed._ledger import Member
-from scrimp.distributed._saving import RESIDUALS, Extras, part_name
+from scrimp.distributed._roster import Roster
+from scrimp.distributed._saving import IN_FLIGHT, RESIDUALS, Extras, part_name
+from scrimp.distributed._stepper import Stepper
 from scrimp.distributed._stripes import Piece, cut_classes
-from scrimp.optim._checkpoint import StateDict, by_number, require_readable_version
+from scrimp.optim import _shards
+from scrimp.optim._checkpoint import (
+    StateDict,
+    by_number,
+    merged_groups,
+    require_readable_version,
+    saved_states,
+)
 from scrimp.optim._state import State, convert_flat
 
 
 def record_text(state_dict: StateDict) -> str | None:
     """The record, if this is one rank's part. An optimizer's stands in its first group."""
-    text: str | None = (state_dict.get("param_groups") or [state_dict])[0].get("exchange")
-    return text
+    text: Any = (state_dict.get("param_groups") or [state_dict])[0].get("exchange")
+    # Each part of a divided model has its own, under its own key.
+    return str(next(iter(text.values()))) if isinstance(text, dict) else text and str(text)
 
 
 def merge_state_dicts(parts: Sequence[StateDict]) -> StateDict:
@@ -34,12 +45,20 @@ def merge_state_dicts(parts: Sequence[StateDict]) -> StateDict:
     texts = {record_text(part) for part in parts}
     if len(texts) != 1 or None in texts:
         raise ValueError(f"got {len(parts)} state dicts that are not parts of one checkpoint")
-    ranks = _saving.read_record(str(texts.pop()))["world_size"]
+    record = _saving.read_record(str(texts.pop()))
+    if record.get("has_shards"):
+        raise ValueError(
+            f"these parts hold only the shards at {record['place_in_mesh']}; load them on the same "
+            "mesh, and call full_state_dict() there"
+        )
+    ranks, place = record["world_size"], record.get("place_in_mesh", "")
     found = sorted(name for part in parts for name in part["part"])
-    if found != sorted(part_name(rank, ranks) for rank in range(ranks)):
+    if found != sorted(part_name(rank, ranks, place) for rank in range(ranks)):
         raise ValueError(f"got the parts of {found}; pass that of each of the {ranks} ranks once")
     by_name = {name: part for part in parts for name in part["part"]}
-    return assemble({rank: by_name[part_name(rank, ranks)] for rank in range(ranks)}, lambda t: t)
+    return assemble(
+        {rank: by_name[part_name(rank, ranks, place)] for rank in range(ranks)}, lambda t: t
+    )
 
 
 @torch.no_grad()
@@ -47,7 +66,7 @@ def assemble(parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tens
     """From the parts at hand, by rank. `add_others` adds to a tensor what the other ranks have."""
     first = next(iter(parts.values()))
     record = _saving.read_record(str(record_text(first)))
-    ranks = record["world_size"]
+    ranks, place = record["world_size"], record.get("place_in_mesh", "")
     likes = {
         number: torch.empty(
             facts["shape"],
@@ -80,14 +99,18 @@ def assemble(parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tens
             )
             for piece in owned:
                 flat[piece.span] = array[piece.owned_span]
-        shaped = unflatten_like(
-            add_others(flat).cpu(), like, tuple(record["params"][number]["order"])
-        )
-        return torch.view_as_complex(shaped) if like.is_complex() else shaped
+        return shaped(number, add_others(flat).cpu())
+
+    def shaped(number: int, flat: Tensor) -> Tensor:
+        result = unflatten_like(flat, likes[number], tuple(record["params"][number]["order"]))
+        return torch.view_as_complex(result) if likes[number].is_complex() else result
 
     states, pending = {}, {}
     for number in sorted(likes):
-        own = {rank: part["state"][number][part_name(rank, ranks)] for rank, part in parts.items()}
+        own = {
+            rank: part["state"][number][part_name(rank, ranks, place)]
+            for rank, part in parts.items()
+        }
         example = next(iter(own.values()))
         pending[number] = {"step": example["step"]}
         for name in RESIDUALS:
@@ -95,8 +118,11 @@ def assemble(parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tens
                 pending[number][name] = whole(
                     number, name, {r: s[name] for r, s in own.items()}, 32
                 )
+        if "update" in example:
+            update = shaped(number, example["update"].to("cpu", copy=True))
+            pending[number] |= {"update": update, "kept_share": example["kept_share"]}
         plain = {rank: state.get("inner", state) for rank, state in own.items()}
-        names = example.get("inner", example.keys() - {*RESIDUALS, "step", "bits"})
+        names = example.get("inner", example.keys() - {*RESIDUALS, *IN_FLIGHT, "step", "bits"})
         bits = example.get("bits", 32)
         states[number] = {
             n: whole(number, n, {r: s[n] for r, s in plain.items()}, bits) for n in sorted(names)
@@ -114,6 +140,34 @@ def assemble(parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tens
             {k: v for k, v in g.items() if k != "exchange"} for g in first["param_groups"]
         ]
     return result
+
+
+@torch.no_grad()
+def join_shards(whole: StateDict, members: Mapping[int, Member]) -> StateDict:
+    """Widens what `assemble` made for shards to whole parameters, with the other shards' ranks."""
+    for number, member in sorted(members.items()):
+        if not _shards.is_dtensor(member.param):
+            continue
+        for state in (whole["state"].get(number, {}), whole["pending"]["params"][number]):
+            for name, value in state.items():
+                if _is_by_element(name, value, member):
+                    shard = value.to(member.param.device).contiguous()
+                    spread: Any = _shards.spread_like(shard, member.param)
+                    state[name] = spread.full_tensor().cpu()
+    return whole
+
+
+def load(exchange: Exchange, stepper: Stepper, roster: Roster, saved: StateDict) -> Exchange:
+    """A new exchange from an optimizer's checkpoint of any kind."""
+    record, new = record_text(saved), roster.new_member
+    states = {n: state for n, _, _, state in saved_states(roster.groups, saved)}
+    live, stepper.groups = stepper.groups, merged_groups(roster.groups, saved, stepper.rules)
+    try:
+        if record is None:
+            return restore(exchange, stepper, states, saved.get("pending", {}), new)
+        return _saving.restore(exchange, stepper, stepper.rules.name, states, record, new)
+    finally:
+        stepper.groups = live
 
 
 def restore(
@@ -153,19 +207,30 @@ def _share(name: str, value: Any, member: Member) -> Any:
     """What this rank keeps of a value that may cover the whole parameter."""
     if name in ("bits", "shape"):
         raise ValueError("the checkpoint has small state; load its optimizer's export_state_dict()")
-    if (
-        not isinstance(value, Tensor)
-        or name in _NOT_BY_ELEMENT
-        or value.dim() == 0 < member.param.dim()
-    ):
+    if not _is_by_element(name, value, member):
         return value
     if value.shape != member.param.shape:
         raise ValueError(
             f"the checkpoint's {name} for parameter {member.number} has shape "
             f"{tuple(value.shape)}, but the parameter has {tuple(member.param.shape)}"
         )
+    if _shards.is_dtensor(member.param):
+        value = _shard_of(value, member.param)
     flat = member.flat(value.to_dense()).float()
-    return flat if name == "residual" else member.own_part(flat)
+    return flat if name in ("residual", "update") else member.own_part(flat)
+
+
+def _shard_of(value: Tensor, param: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor  # Slow to import.
+
+    if not _shards.is_dtensor(value):
+        value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
+    return _shards.local(value)
+
+
+def _is_by_element(name: str, value: Any, member: Member) -> bool:
+    is_array = isinstance(value, Tensor) and not value.dim() == 0 < member.param.dim()
+    return is_array and name not in _NOT_BY_ELEMENT
 
 
 # For a parameter with no dimensions, only the name tells these from state that has its shape.
