@@ -2,10 +2,17 @@
 
 import argparse
 
-from bench import convergence, link, memory
+from bench import convergence, forecast, fsdp, link, memory, nodes
 from scrimp.bench.report import add_common_arguments, publish
 
-_COMMANDS = {"link": link, "convergence": convergence, "memory": memory}
+_COMMANDS = {
+    "link": link,
+    "convergence": convergence,
+    "memory": memory,
+    "forecast": forecast,
+    "fsdp": fsdp,
+    "nodes": nodes,
+}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,11 +32,14 @@ _CONTENDERS = (
     "scrimp-overlap",
     "ddp-compress",
 )
+# It gains only over several steps in a row.
+_DOUBLE_BUFFER = "scrimp-double-buffer"
 _SHARDED: dict[str, dict[str, Any]] = {
     "scrimp-exact": {"codec": Exact()},
     "scrimp-onebit": {"codec": OneBit()},
     "scrimp-default": {},
     "scrimp-overlap": {"overlap": True},
+    _DOUBLE_BUFFER: {"double_buffer": True},
 }
 # DDP regroups its buckets after a step, and PowerSGD starts after two.
 _WARM_UP_STEPS = 3
@@ -47,15 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=positive, default=2)
     parser.add_argument("--rows", type=positive, default=256, help="of each rank's batch")
     parser.add_argument("--rounds", type=positive, default=9)
-    parser.add_argument("--contenders", nargs="+", choices=_CONTENDERS, default=list(_CONTENDERS))
+    parser.add_argument("--steps", type=positive, default=1, help="timed together in each round")
+    choices = [*_CONTENDERS, _DOUBLE_BUFFER]
+    parser.add_argument("--contenders", nargs="+", choices=choices, default=list(_CONTENDERS))
 
 
 def run(arguments: argparse.Namespace) -> list[Row]:
     slow_link.enter(arguments.rate)
     names = [_ALONE, *dict.fromkeys(arguments.contenders)]
-    return on_ranks(
-        _measure, arguments.ranks, arguments.device, names, arguments.rows, arguments.rounds
-    )
+    sizes = arguments.rows, arguments.steps, arguments.rounds
+    return on_ranks(_measure, arguments.ranks, arguments.device, names, *sizes)
 
 
 def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -82,7 +87,10 @@ def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Opti
     return model, scrimp.optim.Adagrad(model.parameters(), lr=_LR, momentum=_MOMENTUM)
 
 
-def _warmed_up_step(name: str, device: torch.device, rows: int) -> Callable[[], float]:
+def warmed_up_steps(
+    name: str, device: torch.device, rows: int, warm_up: int = _WARM_UP_STEPS
+) -> Callable[[int], list[float]]:
+    """A function that takes some steps, and returns when all ranks have applied them."""
     model, optimizer = _build(name, device)
     torch.manual_seed(dist.get_rank())
     x = torch.randn(rows, PAPER_WIDTHS[0], device=device)
@@ -95,25 +103,33 @@ def _warmed_up_step(name: str, device: torch.device, rows: int) -> Callable[[], 
         optimizer.step()
         return loss.item()
 
-    losses = [step() for _ in range(_WARM_UP_STEPS)]
+    def steps(count: int) -> list[float]:
+        losses = [step() for _ in range(count)]
+        if isinstance(optimizer, ShardedOptimizer):
+            optimizer.flush()
+        dist.barrier()
+        return losses
+
+    losses = steps(warm_up)
     if not losses[-1] < losses[0]:
         raise AssertionError(f"{name} is not learning: its losses are {losses}")
     if name != _ALONE:
         require_identical_replicas(model)
-    return step
+    return steps
 
 
-def _measure(device: torch.device, names: list[str], rows: int, rounds: int) -> list[Row]:
-    steps = {name: _warmed_up_step(name, device, rows) for name in names}
+def _measure(
+    device: torch.device, names: list[str], rows: int, count: int, rounds: int
+) -> list[Row]:
+    runs = {name: warmed_up_steps(name, device, rows) for name in names}
     times: dict[str, list[float]] = {name: [] for name in names}
-    carried: dict[str, list[int]] = {name: [] for name in names}
+    carried: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
-        for name, step in steps.items():
+        for name, steps in runs.items():
             dist.barrier()
             before = slow_link.bytes_carried()
-            # A step ends when the slowest rank has finished it.
-            times[name].append(seconds(lambda step=step: (step(), dist.barrier()), device))  # type: ignore[misc]
-            carried[name].append(slow_link.bytes_carried() - before)
+            times[name].append(seconds(partial(steps, count), device) / count)
+            carried[name].append((slow_link.bytes_carried() - before) / count)
     time = {name: statistics.median(values) for name, values in times.items()}
     sent = {name: statistics.median(values) for name, values in carried.items()}
     return [

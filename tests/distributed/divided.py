@@ -6,7 +6,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import mse_loss
 
-STEPS, LONG_RUN = 4, 40
+# By the end of the long run, exact training has levelled off.
+STEPS, LONG_RUN = 4, 80
 LIMIT = 0.2
 # Adam's step would hide a gradient of the wrong size.
 SGD = {"lr": 0.3, "momentum": 0.5, "weight_decay": 0.01}
@@ -75,7 +76,7 @@ def whole_weights(model):
 
 
 def assert_converged(weights, replicas):
-    """To within a tenth of the loss of exact training, which is a fifth of where it began."""
+    """To within a tenth of the loss of exact training, which is under a fifth of where it began."""
 
     def held_out_loss(model):
         return sum(loss_of(model, 999, r).item() for r in range(16))
@@ -84,5 +85,6 @@ def assert_converged(weights, replicas):
     start = held_out_loss(model)
     nn.utils.vector_to_parameters(torch.cat([w.flatten() for w in weights]), model.parameters())
     exact, *_ = single_process(replicas, LONG_RUN, torch.optim.AdamW, ADAM, torch.inf)
-    assert held_out_loss(model) < 1.1 * held_out_loss(exact) < 0.2 * start
+    losses = held_out_loss(model), held_out_loss(exact), start
+    assert losses[0] < 1.1 * losses[1] < 0.2 * start, losses
     assert not torch.allclose(weights[2], exact[0].up.weight)

@@ -94,6 +94,8 @@ def _copied(value: Any, *, to_host: bool) -> Any:
         return value.detach().to("cpu" if is_moved else value.device, copy=True)
     if type(value) is dict:
         return {key: _copied(item, to_host=to_host) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item, to_host=False) for item in value]
     return copy.deepcopy(value)
 
 

@@ -1,0 +1,100 @@
+"""`will_it_pay`'s forecast for Seide et al.'s speech network, against the steps themselves."""
+
+import argparse
+import dataclasses
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+import scrimp
+from bench import cluster, link
+from bench.models import PAPER_WIDTHS, perceptron
+from bench.ranks import on_ranks
+from scrimp.bench.report import Row, positive
+from scrimp.bench.timing import seconds
+from scrimp.distributed import Forecast, will_it_pay
+
+_LOOPBACK = "loopback"
+_CONTENDERS: dict[str, dict[str, bool]] = {
+    "scrimp-exact": {"compressed": False},
+    "scrimp-default": {},
+    "scrimp-double-buffer": {"double_buffer": True},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    rates = ["100mbit", "1gbit", _LOOPBACK]
+    parser.add_argument("--rates", nargs="+", default=rates, help="of each rank's own link")
+    parser.add_argument("--ranks", type=positive, default=2, help="two of them make the forecast")
+    parser.add_argument("--rows", type=positive, default=256, help="of each rank's batch")
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--contenders", nargs="+", choices=_CONTENDERS, default=list(_CONTENDERS))
+    parser.add_argument("--table", type=positive, metavar="ROWS", help="print it for this batch")
+
+
+def run(arguments: argparse.Namespace) -> list[Row]:
+    if arguments.ranks < 2:
+        raise SystemExit("a link needs two ranks or more")
+    rows: list[Row] = []
+    for rate in arguments.rates:
+        if rate == _LOOPBACK:
+            results = on_ranks(_compare, arguments.ranks, arguments.device, arguments)
+        else:
+            shape = arguments.ranks, 1
+            results = cluster.on_nodes(_compare, shape, rate, arguments.device, arguments)
+        rows += [{"link": rate, **row} for row in results]
+    return rows
+
+
+def _forecast(device: torch.device, rows: int, pair: dist.ProcessGroup) -> Forecast:
+    model = perceptron(PAPER_WIDTHS, nn.Sigmoid).to(device)
+    x = torch.randn(rows, PAPER_WIDTHS[0], device=device)
+    y = torch.randint(PAPER_WIDTHS[-1], (rows,), device=device)
+
+    def backward(batch: tuple[Tensor, Tensor]) -> None:
+        torch.autograd.backward(nn.functional.cross_entropy(model(batch[0]), batch[1]))
+
+    batch, kind = TensorDataset(x, y), scrimp.optim.Adagrad
+    return will_it_pay(model, backward, batch, kind, process_group=pair, lr=1e-4, momentum=0.9)
+
+
+def _compare(device: torch.device, arguments: argparse.Namespace) -> list[Row]:
+    pair, made = dist.new_group([0, 1]), []
+    if dist.get_rank() < 2:
+        took = seconds(lambda: made.append(_forecast(device, arguments.rows, pair)), device)
+    if dist.get_rank() == 0:
+        shown = dataclasses.replace(made[0], batch_size=arguments.table or made[0].batch_size)
+        print(f"{shown}\n" * bool(arguments.table) + f"It took {took:.0f} s.", file=sys.stderr)
+    rows: list[Row] = []
+    for name in arguments.contenders:
+        is_delayed = "double_buffer" in _CONTENDERS[name]
+        steps = link.warmed_up_steps(name, device, arguments.rows, warm_up=2 + is_delayed)
+        measured = _steady_step(steps, device, arguments.rounds, is_delayed)
+        del steps
+        if dist.get_rank() == 0:
+            step = made[0].predict(arguments.ranks, rows=arguments.rows, **_CONTENDERS[name])
+            rows.append(
+                {
+                    "contender": name,
+                    "predicted ms": step.seconds * 1e3,
+                    "measured ms": measured * 1e3,
+                    "error": f"{step.seconds / measured - 1:+.1%}",
+                }
+            )
+    return rows
+
+
+def _steady_step(
+    steps: Callable[[int], object], device: torch.device, rounds: int, is_delayed: bool
+) -> float:
+    def median(count: int) -> float:
+        return statistics.median(seconds(partial(steps, count), device) for _ in range(rounds))
+
+    # The first batch of a double buffer has nothing to overlap with.
+    return (median(4) - median(1)) / 3 if is_delayed else median(1)

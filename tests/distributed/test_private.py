@@ -1,0 +1,29 @@
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from scrimp.distributed import _private
+from tests.support.ranks import on_ranks
+
+
+def read_names(device):
+    before = _private.groups_joined()
+    dist.new_group([0])
+    assert _private.groups_joined() == before + (dist.get_rank() == 0)
+
+    wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    output = wrapper.module.weight.sum() * dist.get_rank()
+    _private.expect_backward(wrapper, output)
+    output.backward()
+    assert wrapper.module.weight.grad == 0.5
+
+    model = fully_shard(nn.Linear(4, 3))
+    [(mesh, (weight, bias))] = _private.fsdp_units(model)
+    assert mesh.size() == 2 and weight.sharded is model.weight and bias.name == "bias"
+    assert (weight.module, weight.shape, weight.dim) == (model, (3, 4), 0)
+    assert weight.shard_shape == torch.Size((2, 4))
+
+
+def test_each_private_name_is_where_it_was():
+    on_ranks(read_names, 2)
