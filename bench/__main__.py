@@ -2,10 +2,11 @@
 
 import argparse
 
-from bench import convergence, forecast, fsdp, link, memory, nodes
+from bench import convergence, forecast, fsdp, headline, link, memory, nodes
 from scrimp.bench.report import add_common_arguments, publish
 
 _COMMANDS = {
+    "headline": headline,
     "link": link,
     "convergence": convergence,
     "memory": memory,

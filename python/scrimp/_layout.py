@@ -89,6 +89,14 @@ class Staging:
         self._copies.append((view, view.contiguous()))
         return self._copies[-1][1]
 
+    def addressable(self, view: Tensor) -> Tensor:
+        """For a collective, which needs plain memory even of a tensor that is offloaded."""
+        view = self.writable(view)
+        if type(view) is not Tensor:
+            self._copies.insert(0, (view, view.clone()))
+            return self._copies[0][1]
+        return view
+
     def write_back(self) -> None:
         for view, copy in self._copies:
             view.copy_(copy)

@@ -1,9 +1,12 @@
 """The storage of a tensor that lives outside its device, read and written by stretches."""
 
+import functools
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,13 +20,26 @@ _MOST_PREFETCHES = 32
 _MOST_REMEMBERED = 1 << 16
 _numbers = itertools.count()
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _locked(method: Method) -> Method:
+    """A prefetch from one thread must not slip in between another's writes."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.lock:
+            return method(self, *args, **kwargs)
+
+    return cast(Method, call)
+
 
 class Cell:
     """Spans are in bytes. A write sends new bytes, which hide the old ones."""
 
     def __init__(self, store: "Store", nbytes: int, device: torch.device) -> None:
         self.store, self.nbytes, self.device = store, nbytes, device
-        self.number = next(_numbers)
+        self.number, self.lock = next(_numbers), store.lock
         self.is_foreseen = True
         """Whether its reads recur from step to step, so that their order is worth learning."""
         # By start, and replaced whole, so that copies can share it.
@@ -42,6 +58,7 @@ class Cell:
         original = self._original
         return original if original is not None and original._parts is self._parts else self
 
+    @_locked
     def prefetch(self, span: range) -> None:
         if span and span not in self._arrivals and (parts := self._covering(span)):
             self._arrivals[span] = Arrival(parts)
@@ -49,6 +66,7 @@ class Cell:
     def cancel_prefetch(self, span: range) -> None:
         self._arrivals.pop(span, None)
 
+    @_locked
     def read(self, span: range, *, to_change: bool = False) -> Tensor:
         if not span:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
@@ -64,6 +82,7 @@ class Cell:
             arrival = Arrival(parts, may_borrow=not to_change)
         return arrival.take()
 
+    @_locked
     def write(self, start: int, flat: Tensor) -> None:
         """Takes over `flat`, which nobody may change again. If this raises, the cell holds it."""
         shipment, stop = Shipment(flat), start + flat.nbytes
@@ -75,6 +94,7 @@ class Cell:
             del self._arrivals[span]
         self.store.port.ship(shipment)
 
+    @_locked
     def on_host(self, span: range) -> Tensor:
         """The pinned bytes, to change in place. Only for a cell that is never copied."""
         parts = self._covering(span) or []
@@ -105,6 +125,7 @@ class Store:
 
     def __init__(self, place: str, *, in_one_piece: bool = False) -> None:
         self.port = Port(place, WINDOW_BYTES, in_one_piece=in_one_piece)
+        self.lock = threading.RLock()
         self._cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
         self._successors: dict[tuple[_Read | None, _Read | None], _Read] = {}
         self._latest: tuple[_Read | None, _Read | None] = None, None
@@ -118,6 +139,7 @@ class Store:
                 self._successors[before, read] = after
         self._successors |= {(None, read): after for read, after in itertools.pairwise(reads)}
 
+    @_locked
     def foresee(self, cell: Cell, span: range) -> None:
         """Notes a read, and prefetches what is likely to be read next."""
         (before, last), read = self._latest, self._named(cell, span)

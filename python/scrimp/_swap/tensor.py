@@ -208,6 +208,9 @@ def _offloaded_in(values: Iterable[Any]) -> list[OffloadedTensor]:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func.namespace == "c10d":
+        # It would go on writing after its operands had been given back.
+        raise RuntimeError(f"{func} cannot take an offloaded tensor; pass a clone() of it")
     changed = _offloaded_in(_torch_private.written_arguments(func, args, kwargs))
     by_cell: dict[Cell, list[OffloadedTensor]] = {}
     for tensor in _offloaded_in((args, kwargs)):

@@ -11,7 +11,7 @@ from scrimp.distributed._ledger import Member
 from scrimp.distributed._stepper import Stepper, moves
 from scrimp.distributed._stripes import Piece
 from scrimp.optim._rule import STATE_BITS, Group
-from scrimp.optim._state import State, convert_flat, flat_dtype, flat_length, new_flat
+from scrimp.optim._state import State, convert_flat, flat_dtype, flat_length, new_flat, placed
 
 
 class FusedStepper(Stepper):
@@ -49,13 +49,13 @@ class FusedStepper(Stepper):
         return state | {"step": int(state.get("step", bool(state)))}
 
     def _converted(self, state: State, member: Member, bits: int) -> State:
-        arrays: State = {"bits": self.groups[member.group]["state_bits"]}
+        group = self.groups[member.group]
+        arrays: State = {"bits": group["state_bits"]}
         for slot in self._rule.slots:
             if slot.name in state:
                 flat = state[slot.name].to(member.param.device).contiguous()
-                arrays[slot.name] = convert_flat(
-                    flat, bits, arrays["bits"], member.owned, slot.signed
-                )
+                flat = convert_flat(flat, bits, arrays["bits"], member.owned, slot.signed)
+                arrays[slot.name] = placed(flat, group)
         return arrays
 
     def kept_share(self, group: Group) -> float:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scrimp import _ops
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._exchange import Exchange
 from scrimp.distributed._team import Team
+from scrimp.optim._streaming import sum_squares
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Intake:
         for number, flat in flats.items():
             by_group.setdefault(None if number in self.copies else groups[number], []).append(flat)
         for group, tensors in by_group.items():
-            self._squares.append((group, scale, _ops.sum_squares(tensors, self.device)))
+            self._squares.append((group, scale, sum_squares(tensors, self.device)))
         self.exchange.offers |= {number: (flat, scale) for number, flat in flats.items()}
         self.present |= flats.keys()
 

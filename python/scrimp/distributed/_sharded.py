@@ -15,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 from scrimp import optim
 from scrimp._hooks import release_gradients, wrappers_of
 from scrimp._layout import Staging, memory_order, ordered
+from scrimp._swap.snapshot import with_plain_tensors
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks, _saving, _whole
 from scrimp.distributed._engine import Engine
@@ -32,7 +33,7 @@ from scrimp.distributed._torch_stepper import TorchStepper
 from scrimp.optim import _checkpoint
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._rule import Group
-from scrimp.optim._state import State
+from scrimp.optim._state import State, checked_place
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -220,14 +221,19 @@ class ShardedOptimizer(Optimizer):
             groups = [{k: v for k, v in g.items() if k != "codec"} for g in saved["param_groups"]]
             # Distributed checkpoint keeps only the state and the groups, and one value for a key.
             groups[0]["exchange"] = {self._team.place: record} if self._team.axes else record
-            return {"state": parts, "param_groups": groups, "part": {name: True}}
+            return {
+                "state": with_plain_tensors(parts),
+                "param_groups": groups,
+                "part": {name: True},
+            }
 
         with self.register_state_dict_post_hook(describe, prepend=True):
             return super().state_dict()
 
     def full_state_dict(self) -> StateDict:
         """All ranks' state, on every rank's CPU: for any world size, or for a plain optimizer."""
-        whole = _whole.assemble({self._link.rank: self.state_dict()}, self._link.total)
+        part = {self._link.rank: self.state_dict()}
+        whole = _whole.assemble(part, lambda own: self._link.total(own.to(self._device)))
         return _whole.join_shards(whole, self._exchange.ledger.members)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -264,6 +270,8 @@ class ShardedOptimizer(Optimizer):
         if isinstance(param_group, dict):
             self._stepper.rules.check(self.defaults | param_group)
             _checks.sharded_group(self.defaults | param_group)
+            if "offload" in self.defaults:
+                param_group["offload"] = checked_place(self.defaults | param_group)
         first = len(self._roster().params)
         super().add_param_group(param_group)
         param_group["format_version"] = _checkpoint.FORMAT_VERSION
@@ -295,7 +303,7 @@ class ShardedOptimizer(Optimizer):
         release_gradients(params[first_new:])
         for param in map(local_part, params[first_new:]):
             staging = Staging()
-            self._link.broadcast(staging.writable(ordered(param, memory_order(param))))
+            self._link.broadcast(staging.addressable(ordered(param, memory_order(param))))
             staging.write_back()
             torch.autograd.graph.increment_version(param)
         trained = [n for n in range(first_new, len(params)) if params[n].requires_grad]

@@ -18,10 +18,20 @@ from scrimp.optim._rule import Group, GroupRules, check_max_grad_norm
 from scrimp.optim._state import State
 
 
+def _refuse_our_extras(options: Group, optimizer_class: type[Any]) -> None:
+    for name in ("offload", "state_bits"):
+        if name in options and name not in inspect.signature(optimizer_class).parameters:
+            raise TypeError(
+                f"{optimizer_class.__name__} does not take {name}={options[name]!r}; use a class "
+                "of scrimp.optim"
+            )
+
+
 class TorchStepper(Stepper, GroupRules):
     """Steps fp32 copies of this rank's pieces, and sends how far they moved."""
 
     def __init__(self, optimizer_class: type[Any], arguments: dict[str, Any]) -> None:
+        _refuse_our_extras(arguments, optimizer_class)
         extras = {"max_grad_norm": None, "stochastic_rounding": True}
         extras = {key: arguments.pop(key, default) for key, default in extras.items()}
         self._class, self._accepted = optimizer_class, inspect.signature(optimizer_class).parameters
@@ -34,6 +44,7 @@ class TorchStepper(Stepper, GroupRules):
 
     def check(self, group: Group) -> None:
         check_max_grad_norm(group["max_grad_norm"])
+        _refuse_our_extras(group, self._class)
 
     def _alone(self, params: list[Tensor], group: Group) -> Optimizer:
         options = {k: group[k] for k in self._inner.defaults if k in self._accepted}
