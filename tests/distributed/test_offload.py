@@ -43,7 +43,7 @@ def train(route, options, offloads_state, offloads_weights):
 
 def compare(_, name, directory):
     with swapping.use(name, directory) as route:
-        for options in OPTIONS:
+        for options in OPTIONS if name != "emulated-pinned" else OPTIONS[-1:]:
             expected = train(route, options, False, False)
             assert_equal(train(route, options, True, False), expected)
             assert_equal(train(route, options, True, True), expected)

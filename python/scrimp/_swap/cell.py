@@ -16,7 +16,7 @@ from scrimp._swap.port import Arrival, Part, Port, Shipment
 WINDOW_BYTES = 16 << 20
 """The most that a store has on its way out, and about what it prefetches."""
 
-_MOST_PREFETCHES = 32
+_MOST_PREFETCHES = 8
 _MOST_REMEMBERED = 1 << 16
 _numbers = itertools.count()
 
