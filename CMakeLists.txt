@@ -74,6 +74,8 @@ if(SCRIMP_WITH_CUDA)
 endif()
 install(TARGETS _C LIBRARY DESTINATION scrimp)
 
+include(cmake/planner.cmake)
+
 if(SCRIMP_TESTS)
   add_subdirectory(tests/emulator)
 endif()

@@ -24,7 +24,8 @@ SCRIMP_DEVICE void store(Bits (&codes)[kParts], int bits, uint8_t* data) {
   if (first_plane) {
     HalfTileBytes pairs;
     SCRIMP_UNROLL
-    for (int i = 0; i < kHalf; ++i) pairs.part[i] = (codes[i] & 15u) | (codes[i + kHalf] & 15u) << 4;
+    for (int i = 0; i < kHalf; ++i)
+      pairs.part[i] = (codes[i] & 15u) | (codes[i + kHalf] & 15u) << 4;
     store_bytes(pairs, data);
   }
   for (int bit = first_plane; bit < bits; ++bit) store_plane(codes, bit, data + bit * kPlaneBytes);

@@ -20,9 +20,7 @@ struct Range {
 };
 
 // Integers in the order of the floats, with NaNs beyond the infinities.
-SCRIMP_DEVICE Bits rank_of(Vec x) {
-  return bits_of(x) ^ ((0u - (bits_of(x) >> 31)) | 0x80000000u);
-}
+SCRIMP_DEVICE Bits rank_of(Vec x) { return bits_of(x) ^ ((0u - (bits_of(x) >> 31)) | 0x80000000u); }
 
 SCRIMP_DEVICE float at_rank(uint32_t rank) {
   return __builtin_bit_cast(float, rank >> 31 ? rank ^ 0x80000000u : ~rank);
@@ -35,7 +33,8 @@ SCRIMP_DEVICE Range load_with_range(Tile& x, Array array, Block block) {
   if (block.count < kBlock) {
     const uint32_t count = block.count;
     const float first = __builtin_bit_cast(
-        float, tile_max([&](int i) { return element_numbers(i) == 0u ? bits_of(x.part[i]) : Bits{}; }));
+        float,
+        tile_max([&](int i) { return element_numbers(i) == 0u ? bits_of(x.part[i]) : Bits{}; }));
     SCRIMP_FOR_PARTS (i) x.part[i] = element_numbers(i) < count ? x.part[i] : splat(first);
   }
   const float high = at_rank(tile_max([&](int i) {
