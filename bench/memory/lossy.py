@@ -50,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lossy-models", nargs="+", choices=_MODELS, default=list(_MODELS))
     lossy = list(_SETTINGS)[1:]
     parser.add_argument("--lossy-settings", nargs="+", choices=lossy, default=lossy[:1])
-    parser.add_argument("--lossy-seeds", type=positive, default=3)
-    parser.add_argument("--lossy-steps", type=positive, default=1400, help="1400 is three epochs")
+    parser.add_argument("--lossy-seeds", nargs="+", type=int, default=[0, 1, 2], metavar="SEED")
+    parser.add_argument("--lossy-steps", type=positive, default=940, help="940 is two epochs")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
 
 
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         for setting in settings:
             scores = [
                 _accuracy(_trained(name, setting, train, seed, arguments.lossy_steps), test)
-                for seed in range(arguments.lossy_seeds)
+                for seed in arguments.lossy_seeds
             ]
             print(f"{name}, {setting}: {scores}", file=sys.stderr)
             saved, peak = memory[setting]

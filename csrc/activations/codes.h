@@ -32,6 +32,14 @@ SCRIMP_DEVICE void store(Bits (&codes)[kParts], int bits, uint8_t* data) {
 }
 
 SCRIMP_DEVICE void load(Tile& codes, int bits, const uint8_t* data) {
+  if (bits == 2) {
+    // The width that most activations have, in one pass.
+    SCRIMP_FOR_PARTS (i) {
+      const Bits high = plane_flags(data + kPlaneBytes, i);
+      codes.part[i] = to_float(Bits{} - plane_flags(data, i) - high - high);
+    }
+    return;
+  }
   fill(codes, 0.f);
   float weight = 1.f;
   for (; bits >= 8; bits -= 8, data += kBlock, weight *= 256.f) {
@@ -49,9 +57,9 @@ SCRIMP_DEVICE void load(Tile& codes, int bits, const uint8_t* data) {
     weight *= 16.f;
   }
   for (int bit = first_plane; bit < bits; ++bit, weight *= 2.f) {
-    Tile term;
-    load_signs(term, data + bit * kPlaneBytes, 0.f, weight);
-    SCRIMP_FOR_PARTS (i) codes.part[i] += term.part[i];
+    SCRIMP_FOR_PARTS (i) {
+      codes.part[i] += from_bits(plane_flags(data + bit * kPlaneBytes, i) & bits_of(splat(weight)));
+    }
   }
 }
 

@@ -19,12 +19,7 @@ struct Range {
   SCRIMP_DEVICE float half_span() const { return high() * 0.5f - low * 0.5f; }
 };
 
-// Integers in the order of the floats, with NaNs beyond the infinities.
-SCRIMP_DEVICE Bits rank_of(Vec x) { return bits_of(x) ^ ((0u - (bits_of(x) >> 31)) | 0x80000000u); }
-
-SCRIMP_DEVICE float at_rank(uint32_t rank) {
-  return __builtin_bit_cast(float, rank >> 31 ? rank ^ 0x80000000u : ~rank);
-}
+SCRIMP_DEVICE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
 // Loads a block and finds its range. The padding repeats the first element, to stay inside it.
 SCRIMP_DEVICE Range load_with_range(Tile& x, Array array, Block block) {
@@ -32,20 +27,31 @@ SCRIMP_DEVICE Range load_with_range(Tile& x, Array array, Block block) {
   load_floats(x, array, block);
   if (block.count < kBlock) {
     const uint32_t count = block.count;
-    const float first = __builtin_bit_cast(
-        float,
+    const float first = as_float(
         tile_max([&](int i) { return element_numbers(i) == 0u ? bits_of(x.part[i]) : Bits{}; }));
     SCRIMP_FOR_PARTS (i) x.part[i] = element_numbers(i) < count ? x.part[i] : splat(first);
   }
-  const float high = at_rank(tile_max([&](int i) {
+  // As integers, floats grow with their magnitude, up to inf and NaN, and negative ones come last.
+  constexpr uint32_t kSign = 0x80000000u;
+  const uint32_t last = tile_max([&](int i) {
     ahead.fetch(i);
-    return rank_of(x.part[i]);
-  }));
-  const float low = at_rank(~tile_max([&](int i) { return ~rank_of(x.part[i]); }));
-  if (low != 0.f || !(high > 0.f)) return {low, high};
-  // Negating leaves a zero the smallest integer, and makes the least of the others the largest.
-  const uint32_t least = 0u - tile_max([&](int i) { return 0u - bits_of(magnitude(x.part[i])); });
-  return {__builtin_bit_cast(float, least), -high};
+    return bits_of(x.part[i]);
+  });
+  const auto greatest_positive = [&] {
+    return tile_max([&](int i) { return bits_of(x.part[i]) ^ kSign; }) ^ kSign;
+  };
+  const auto first = [&] { return ~tile_max([&](int i) { return ~bits_of(x.part[i]); }); };
+  if (last > kSign) {
+    const uint32_t high = greatest_positive();
+    return {as_float(last), as_float(high < kSign ? high : first())};
+  }
+  // Nothing is below zero, though a zero may be negative.
+  const uint32_t high = last == kSign ? greatest_positive() & ~kSign : last;
+  const uint32_t low = last == kSign ? 0 : first();
+  if (low != 0 || high == 0) return {as_float(low), as_float(high)};
+  // Negating leaves +0 the smallest integer, and puts -0 below every positive number.
+  const uint32_t least = 0u - tile_max([&](int i) { return 0u - bits_of(x.part[i]); });
+  return {as_float(least), -as_float(high)};
 }
 
 // Needs a bounded range. It works in half steps, so that nothing overflows.

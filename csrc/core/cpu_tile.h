@@ -238,6 +238,11 @@ SCRIMP_DEVICE GroupScales largest_magnitudes(const Tile& x) {
 SCRIMP_DEVICE GroupScales load_scales(const uint8_t* data) { return read<GroupScales>(data); }
 SCRIMP_DEVICE void store_scales(const GroupScales& scales, uint8_t* data) { write(data, scales); }
 
+SCRIMP_DEVICE Bits plane_flags(const uint8_t* plane, int part) {
+  const Bits own = 1u << (lane_numbers() + static_cast<uint32_t>(part * kLanes % 32));
+  return (Bits)((read<uint32_t>(plane + part * kLanes / 32 * 4) & own) == own);
+}
+
 SCRIMP_DEVICE Vec rounded_to(Format format, Vec x) {
   if (format == Format::kFloat32) return x;
   return format == Format::kBFloat16 ? from_bfloat16(to_bfloat16(x)) : from_float16(to_float16(x));

@@ -276,6 +276,10 @@ SCRIMP_DEVICE void store_scales(const GroupScales& scales, uint8_t* data) {
   write(data + 8, scales.group[1]);
 }
 
+SCRIMP_DEVICE Bits plane_flags(const uint8_t* plane, int part) {
+  return 0u - (plane[part / 4 * 16 + lane() / 2] >> (lane() % 2 * 4 + part % 4) & 1u);
+}
+
 SCRIMP_DEVICE Vec rounded_to(Format format, Vec x) {
   return format == Format::kFloat32 ? x : from_16_bits(to_16_bits(x, format), format);
 }

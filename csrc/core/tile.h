@@ -17,6 +17,7 @@
 //   load_bytes, store_bytes   128 bytes, as the integers of half a tile
 //   largest_magnitudes  of each group of kGroup elements; a NaN counts as the largest
 //   load_scales, store_scales   one fp32 for each group
+//   plane_flags(plane, i)   all ones for each element of part i whose bit is set, else zero
 //   rounded_to          what a value becomes when it is stored in a float format
 //   load_integers, store_integers   bools (as uint8) or int64s in [0, 2^24], as a tile
 #pragma once

@@ -145,7 +145,8 @@ def _quantized_activations(device: torch.device) -> None:
         _ops.dequantize(records, bits, output)
         _assert_close(output, reference.dequantize(records, _SIZE, bits))
         below, above = reference.activation_levels(x, bits)
-        _assert_close(output.cpu(), torch.where(output.cpu() < x, below, above).float())
+        is_below = output.cpu() < (below + above) / 2
+        _assert_close(output, torch.where(is_below, below, above).float())
 
 
 def _bounded_activations(device: torch.device) -> None:

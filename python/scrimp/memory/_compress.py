@@ -15,7 +15,7 @@ from scrimp import _ops, _torch_private
 from scrimp._layout import element_span, is_dense
 from scrimp.memory._packing import Packed, check_precision, pack_indices, pack_mask, quantize
 from scrimp.memory._saved import Saved, _is_plain
-from scrimp.memory._tolerance import Call, CallWatch, Tolerance, cast_source, tolerance
+from scrimp.memory._tolerance import Call, CallWatch, Tolerance, tolerance
 from scrimp.memory._weight_watch import WeightWatch
 
 _DELICATE_BITS = 8
@@ -48,9 +48,7 @@ def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
 
 
 def _is_trained_leaf(tensor: Tensor) -> bool:
-    """The graph holds such a tensor, Parameter or not, and autocast holds its cast."""
-    if torch.is_autocast_enabled(tensor.device.type) and hasattr(cast_source(tensor), "variable"):
-        return True
+    """The graph holds such a tensor, Parameter or not, so a copy could only add to memory."""
     base = _torch_private.base(tensor)
     return base.is_leaf and base.requires_grad
 

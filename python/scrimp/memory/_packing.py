@@ -98,8 +98,12 @@ def pack_indices(x: Tensor) -> Packed | None:
     # would be large beside the codes.
     splits = range(2 if x.dim() > 3 else 1, x.dim())
     leading = tuple(range(next((n for n in splits if math.prod(x.shape[:n]) >= 32), x.dim())))
-    least, most = x.amin(leading, keepdim=True), x.amax(leading, keepdim=True)
-    low, high, spread = torch.stack([least.min(), most.max(), (most - least).max()]).tolist()
+    # torch's amin is ten times slower on int64 than on pairs of int32.
+    words = pieces(x)[0].view(torch.int32)
+    words = words.as_strided((*x.shape, 2), (*(2 * stride for stride in x.stride()), 1))
+    least_words = words.amin(leading, keepdim=True) if leading else words
+    least, most = least_words[..., 0], x.amax(leading, keepdim=True)
+    low, high, spread = torch.stack([least_words.min(), most.max(), (most - least).max()]).tolist()
     if low < 0 or high >= _INDEX_LIMIT or spread.bit_length() > _ops.MOST_CODE_BITS:
         return None
     packed, least, bits = Packed(x), least.float(), spread.bit_length()

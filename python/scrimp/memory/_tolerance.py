@@ -81,6 +81,10 @@ def tolerance(tensor: Tensor, call: Call | None) -> Tolerance:
     """Of a float tensor that is no weight. `call` is None for a custom autograd function."""
     if call is None:
         return Tolerance.ANY if tensor.requires_grad else Tolerance.NONE
+    leaf = getattr(_cast_source(tensor), "variable", None)
+    if leaf is not None and call.was_given(leaf):
+        # Autocast's copy of a weight that is not a Parameter.
+        return Tolerance.NONE
     name = call.name
     if name in _LAYERS:
         # The input, even if it needs no gradient, and never a weight that was computed.
@@ -100,7 +104,7 @@ def tolerance(tensor: Tensor, call: Call | None) -> Tolerance:
     return _TOLERANCES.get(name, Tolerance.NONE)
 
 
-def cast_source(tensor: Tensor) -> Node | None:
+def _cast_source(tensor: Tensor) -> Node | None:
     """If `tensor` is a view of a cast, the autograd node of what was cast."""
     node = _torch_private.base(tensor).grad_fn
     return node.next_functions[0][0] if node and node.name() == "ToCopyBackward0" else None
@@ -109,7 +113,7 @@ def cast_source(tensor: Tensor) -> Node | None:
 def _comes_from(tensor: Tensor, weight: Tensor) -> bool:
     if _torch_private.base(tensor) is _torch_private.base(weight):
         return True
-    return weight.grad_fn is not None and cast_source(tensor) is weight.grad_fn
+    return weight.grad_fn is not None and _cast_source(tensor) is weight.grad_fn
 
 
 class CallWatch(TorchFunctionMode):
