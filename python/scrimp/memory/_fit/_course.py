@@ -1,0 +1,147 @@
+"""Asks the planner for a course, and says why when there is none."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from scrimp import _planner
+from scrimp._planner import FORWARD, FREE, LOAD, RAW, REPLAY, REPLAY_IN_PLACE, STAGE, SWAPPED, Effort
+from scrimp.memory._fit._budget import BudgetError, Limit, size_text
+from scrimp.memory._fit._trace import Situation, Stage, Trace
+
+# Room for what is not a tensor, if the budget has it: more in a step that is also being measured.
+_USABLE = {False: 0.99, True: 0.94}
+_LESSER_CAUTIONS = (0.9, 0.5, 0.0)
+
+
+class Course:
+    """A plan for one trace and budget, arranged for a step to follow."""
+
+    def __init__(
+        self, trace: Trace, situation: Situation, budget: int, result: _planner.Result, stages: list[Stage]
+    ) -> None:
+        self.trace, self.situation, self.budget, self.stages = trace, situation, budget, stages
+        self.peak, self.seconds, self.forms = result.peak + trace.fixed, result.seconds, result.forms()
+        self.window = trace.setting.stasher.window(budget)
+        self.timeline = result.instructions()
+        self.forward_live = [live for action, _, live in self.timeline if action == FORWARD]
+        self.instructions = [row[:2] for row in self.timeline if row[0] != FORWARD]
+        self.stage_ends: list[int] = []
+        for position, (action, _) in enumerate(self.instructions):
+            if action == STAGE:
+                self.stage_ends.append(position + 1)
+            elif action == FREE and self.stage_ends and self.stage_ends[-1] == position:
+                self.stage_ends[-1] += 1
+        self.swapped_loads = [i for a, i in self.instructions if a == LOAD and self.forms[i] == SWAPPED]
+        self.is_plain = all(action in (STAGE, FREE) for action, _ in self.instructions)
+
+        self.holds = {index for index, form in enumerate(self.forms) if form >= RAW}
+        self.stash_before: dict[int, list[int]] = {}
+        """By op. What the program holds until the forward's end comes after the last op."""
+        for index in sorted(self.holds):
+            if self.forms[index] > RAW:
+                released = trace.values[index].released
+                due = len(trace.ops) if released is None else released + 1
+                self.stash_before.setdefault(due, []).append(index)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.budget
+
+
+def find_course(
+    trace: Trace,
+    situation: Situation,
+    limit: Limit,
+    effort: Effort,
+    rehearse: Callable[[int], Situation] | None = None,
+) -> Course:
+    """The fastest that fits, or else the lowest.
+
+    Guessed costs get less allowance only if nothing fits otherwise, and `rehearse`, which measures
+    them, has not helped.
+    """
+
+    def attempt(caution: float, usable: float, *, is_last: bool = False) -> Course | None:
+        budget = limit.given(trace.unplanned_peak(situation) if limit.share else 0)
+        room = 1 << 62 if limit.share >= 1 else max(0, int(usable * budget) - trace.fixed)
+        stages = trace.stages(situation, room, caution)
+        if not is_last and stage_floor(trace, stages) > room:
+            return None
+        result = trace.graph(situation, stages, budget, caution).search(room, effort)
+        if result.peak > room and not is_last:
+            return None
+        if limit.share >= 1:
+            budget = max(budget, result.peak + trace.fixed)
+        return Course(trace, situation, budget, result, stages)
+
+    usable = _USABLE[situation.present is not None]
+    course = attempt(math.inf, usable)
+    if course is None and rehearse is not None:
+        situation = rehearse(limit.given(trace.unplanned_peak(situation)))
+        course = attempt(math.inf, usable)
+    course = course or attempt(math.inf, 1.0)
+    for caution in _LESSER_CAUTIONS:
+        course = course or attempt(caution, 1.0, is_last=not caution)
+    assert course is not None
+    return course
+
+
+def stage_floor(trace: Trace, stages: list[Stage]) -> int:
+    """No plan gets below what a single node needs."""
+    return max(base + extra + trace.own_bytes(i) for i, (base, extra, _) in enumerate(stages))
+
+
+def lowest_course(trace: Trace, situation: Situation, budget: int, caution: float) -> Course:
+    whole = Situation(situation.new_gradients, situation.pinned, situation.held_elsewhere)
+    stages = trace.stages(whole, 0, caution)
+    result = trace.graph(whole, stages, budget, caution).search(0, Effort.GRID)
+    return Course(trace, whole, budget, result, stages)
+
+
+def refusal(trace: Trace, situation: Situation, budget: int) -> BudgetError:
+    # Guesses that are left belong to small nodes, or to a step that the profiler kept from us.
+    course = lowest_course(trace, situation, budget, 0)
+    # The step that finds this course out starts from elsewhere, and needs a little more.
+    lowest = math.ceil(1.02 * course.peak)
+    message = (
+        f"a budget of {size_text(budget)} cannot be met: the lowest reachable peak is "
+        f"{size_text(lowest, round_up=True)} ({lowest} bytes), set by {_explain_peak(course)}. "
+    )
+    held = sum(trace.values[index].nbytes for index in situation.pinned)
+    if held > 0.05 * lowest:
+        freed = lowest_course(trace, replace(situation, pinned=frozenset()), budget, 0).peak
+        if freed < 0.95 * course.peak:
+            message += (
+                f"It is {size_text(1.02 * freed, round_up=True)} if the program drops the forward's "
+                "outputs before the backward. "
+            )
+    return BudgetError(message + "Raise the budget, or use a smaller batch", budget, lowest)
+
+
+def _explain_peak(course: Course) -> str:
+    trace = course.trace
+    position = max(range(len(course.timeline)), key=lambda i: course.timeline[i][2])
+    action, target, _ = course.timeline[position]
+    parts = {}
+    if action == FORWARD or action in (REPLAY, REPLAY_IN_PLACE):
+        op = trace.ops[min(target, len(trace.ops) - 1)]
+        where = f"the {'forward' if action == FORWARD else 'recomputation'} of {op.label}"
+        made = sum(v.nbytes for v in trace.values if v.op == target and v.overwrites < 0)
+        parts["its inputs and outputs"] = made + sum(trace.values[i].nbytes for i in {*op.inputs})
+        parts["its temporaries"] = op.cost.scratch if op.cost and op.cost.is_measured else 0
+    if action != FORWARD:
+        index = next(t for a, t, _ in course.timeline[position:] if a == STAGE)
+        stage = course.stages[index]
+        parts["gradients"] = stage.base - course.situation.held_elsewhere
+        if action not in (REPLAY, REPLAY_IN_PLACE):
+            node = trace.nodes[stage.node]
+            module = trace.ops[node.op].module if node.op >= 0 else ""
+            where = f"{node.name} in {module or 'the model'}"
+            parts["its saved tensors"] = trace.own_bytes(index)
+            parts["its results and temporaries"] = stage.extra
+    parts["other tensors that the program holds or that cannot be made again"] = course.peak - sum(
+        parts.values()
+    )
+    listed = (f"{size_text(n)} for {what}" for what, n in parts.items() if n > course.peak // 100)
+    return f"{where}: {', '.join(listed)}"

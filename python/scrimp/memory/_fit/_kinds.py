@@ -1,0 +1,71 @@
+"""Remembers, for each kind of call, its latest trace and the courses found for it."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from scrimp._planner import Effort
+from scrimp.memory._fit._budget import Limit
+from scrimp.memory._fit._course import Course, find_course, refusal
+from scrimp.memory._fit._meter import can_count_memory
+from scrimp.memory._fit._trace import Situation, Trace
+
+_MOST_KINDS = 64
+_MOST_COURSES = 4
+_LONGEST_PROBATION = 64
+
+
+@dataclass
+class Kind:
+    """Calls that look alike from outside. Their paths may still depend on the data."""
+
+    trace: Trace | None = None
+    surprises: int = 0
+    """How often a step has left the course that it began on."""
+    streak: int = 0
+    courses: dict[Situation, Course] = field(default_factory=dict)
+
+    def keep(self, trace: Trace) -> None:
+        old = self.trace
+        is_same = old is not None and [op.key for op in old.ops] == [op.key for op in trace.ops]
+        self.trace, self.streak = trace, 1 + self.streak * is_same
+        self.courses.clear()
+
+    def is_foreseeable(self) -> bool:
+        """A search is wasted on a path that will not recur, so each surprise doubles the wait."""
+        trace = self.trace
+        if trace is None or not (trace.has_run and trace.is_repeatable):
+            return False
+        if not trace.is_measured and can_count_memory(trace.setting.device):
+            return False
+        return 2 * self.streak >= min(2**self.surprises, 2 * _LONGEST_PROBATION)
+
+    def course(self, limit: Limit, effort: Effort, situation: Situation | None = None) -> Course:
+        assert self.trace is not None
+        situation = situation or self.trace.situation()
+        course = self.courses.get(situation)
+        # Free memory drifts from step to step, which is no reason to search again.
+        if course is None or not (
+            limit.share
+            or course.peak <= limit.nbytes
+            and (course.is_plain or limit.nbytes <= 1.1 * course.budget)
+        ):
+            course = find_course(self.trace, situation, limit, effort)
+            if not course.fits and self.trace.nodes:
+                raise refusal(self.trace, situation, course.budget)
+            if len(self.courses) >= _MOST_COURSES:
+                self.courses.clear()
+            self.courses[situation] = course
+        return course
+
+
+class Kinds:
+    def __init__(self) -> None:
+        self._kinds: OrderedDict[Hashable, Kind] = OrderedDict()
+
+    def __getitem__(self, signature: Hashable) -> Kind:
+        kind = self._kinds.setdefault(signature, Kind())
+        self._kinds.move_to_end(signature)
+        if len(self._kinds) > _MOST_KINDS:
+            self._kinds.popitem(last=False)
+        return kind

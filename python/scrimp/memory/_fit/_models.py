@@ -1,0 +1,82 @@
+"""What `fit` needs to know of a model, and the models that it cannot serve."""
+
+import itertools
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from scrimp._swap.cell import WINDOW_BYTES
+from scrimp._swap.tensor import is_offloaded
+from scrimp.memory._fit import _private
+from scrimp.memory._fit._recorder import leaves_of, tensors_in
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """DDP's own work around the forward, such as rebuilding its buckets, is not the step's."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    while isinstance(model, DistributedDataParallel):
+        model = model.module
+    return model
+
+
+def require_supported(model: nn.Module) -> None:
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    for name, module in model.named_modules():
+        where = name or "the model"
+        if _private.is_compiled(module):
+            refuse_compilation(where)
+        if isinstance(module, sharded):
+            raise RuntimeError(
+                f"memory.fit cannot work under FSDP, which frees the weights of {where} that a "
+                "replay needs. Use torch.utils.checkpoint with FSDP, or use ShardedOptimizer"
+            )
+        if isinstance(module, nn.DataParallel):
+            raise RuntimeError(
+                f"memory.fit cannot follow the threads of {where}, an nn.DataParallel. Use "
+                "DistributedDataParallel"
+            )
+
+
+def refuse_compilation(where: str) -> NoReturn:
+    raise RuntimeError(
+        f"memory.fit cannot work under torch.compile, which hides the ops of {where}. Call it "
+        "uncompiled, or remove() the plan and set torch.compile's activation_memory_budget"
+    )
+
+
+def device_of(model: nn.Module, inputs: object) -> torch.device:
+    """The first GPU among its tensors and inputs, if there is one."""
+    tensors = itertools.chain(model.parameters(), model.buffers(), tensors_in(inputs))
+    device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
+    if device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"the model is on {device}; memory.fit serves the CPU and CUDA devices")
+    return device
+
+
+def travelling_bytes(params: Sequence[Tensor]) -> int:
+    """What offloaded weights take on their way in, and their gradients on the way out."""
+    offloaded = [param for param in params if is_offloaded(param)]
+    weights = sum(param.nbytes for param in offloaded)
+    gradients = sum(param.nbytes for param in offloaded if param.requires_grad)
+    return min(WINDOW_BYTES, weights) + min(WINDOW_BYTES, gradients)
+
+
+def signature(model: nn.Module, params: Sequence[Tensor], inputs: object) -> Hashable:
+    """Calls with the same one are expected to take the same path. A step checks that they do."""
+    described = [
+        (None if leaf.is_nested else leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad)
+        if isinstance(leaf, Tensor)
+        else leaf
+        for leaf in leaves_of(inputs)
+        if isinstance(leaf, Tensor | bool | None)
+    ]
+    autocast = [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cpu", "cuda")]
+    placement = params and (params[0].device, params[0].dtype)
+    trained = bytes([param.requires_grad for param in params])
+    return tuple(described), tuple(autocast), model.training, placement or None, trained
