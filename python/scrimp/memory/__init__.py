@@ -6,4 +6,13 @@ from scrimp.memory._fit import BudgetError, Plan, fit
 from scrimp.memory._swapper import Swapped, Swapper
 from scrimp.memory._weights import offload_weights
 
-__all__ = ["BudgetError", "Plan", "Swapped", "Swapper", "compress_activations", "fit", "offload_activations", "offload_weights"]
+__all__ = [
+    "BudgetError",
+    "Plan",
+    "Swapped",
+    "Swapper",
+    "compress_activations",
+    "fit",
+    "offload_activations",
+    "offload_weights",
+]

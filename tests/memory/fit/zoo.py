@@ -32,9 +32,14 @@ class Repeated(nn.Module):
         return x
 
 
+class MeanSquare(nn.Module):
+    def forward(self, x):
+        return x.float().square().mean()
+
+
 def on_rows(model, share=0.5, shape=(1024, 64)):
     x = torch.randn(shape)
-    return Case(model, lambda model, _: model(x).square().mean(), share)
+    return Case(nn.Sequential(model, MeanSquare()), lambda model, _: model(x), share)
 
 
 @listed
@@ -68,7 +73,7 @@ def in_place_and_views():
         first, second = z.chunk(2, dim=1)
         out = torch.zeros_like(x)
         out[:, ::2] = first.cos()
-        out[:, 1::2] = second * first
+        out[:, 1::2] = second.sin() * first.sin()
         return out.relu_()
 
     return on_rows(Repeated(between, 10))
@@ -209,7 +214,7 @@ class UNet(nn.Module):
 @listed
 def u_net():
     image = torch.randn(4, 8, 48, 48)
-    return Case(UNet(), lambda model, _: model(image=image)["mask"].square().mean(), 0.7)
+    return Case(UNet(), lambda model, _: model(image=image)["mask"].sum(), 0.7)
 
 
 class Recurrent(nn.Module):
@@ -240,9 +245,18 @@ def frozen_under_autocast():
 
     def loss(model, _):
         with torch.autocast("cpu"):
-            return model(x).float().square().mean()
+            return model(x).sum()
 
     return Case(model, loss)
+
+
+_SIZES = {
+    "vocab_size": 200,
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
 
 
 def _language_case(model, share):
@@ -254,7 +268,7 @@ def _language_case(model, share):
 def bert():
     from transformers import BertConfig, BertForMaskedLM
 
-    return _language_case(BertForMaskedLM(BertConfig(200, 32, 4, 4, 128)), 0.3)
+    return _language_case(BertForMaskedLM(BertConfig(**_SIZES)), 0.3)
 
 
 @listed
@@ -269,7 +283,7 @@ def gpt2():
 def llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    return _language_case(LlamaForCausalLM(LlamaConfig(200, 32, 128, 6, 4, 2)), 0.4)
+    return _language_case(LlamaForCausalLM(LlamaConfig(**_SIZES, num_key_value_heads=2)), 0.4)
 
 
 @listed

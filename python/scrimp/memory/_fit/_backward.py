@@ -130,7 +130,9 @@ class Backward:
         trace.has_run, self.evictor = True, None
         return Runner(tape, self._stash, course, self._handles, keeps_graph)
 
-    def _replan(self, pinned: set[int], elsewhere: int, keeps_graph: bool, is_first: bool) -> Course:
+    def _replan(
+        self, pinned: set[int], elsewhere: int, keeps_graph: bool, is_first: bool
+    ) -> Course:
         tape, stash, trace = self._tape, self._stash, self._trace
         whole = Situation(self._new_gradients, frozenset(pinned), elsewhere)
         start = whole
@@ -138,7 +140,9 @@ class Backward:
             # The gradients that an earlier backward made are still there, and still count.
             now = trace.situation().new_gradients
             made = {~i for i, is_new in enumerate(now) if self._new_gradients[i] and not is_new}
-            sizes = {e.target: e.nbytes for n in trace.nodes for e in n.edges if e and e.target in made}
+            sizes = {
+                e.target: e.nbytes for n in trace.nodes for e in n.edges if e and e.target in made
+            }
             start = Situation(now, whole.pinned, elsewhere + sum(sizes.values()))
         for index in pinned:
             if index in stash:
@@ -150,13 +154,17 @@ class Backward:
             return self._resumed(start, keeps_graph)
 
         may_rehearse = rehearse if self.evictor is not None else None
-        course = find_course(trace, self._resumed(start, keeps_graph), self._limit, Effort.GREEDY, may_rehearse)
+        course = find_course(
+            trace, self._resumed(start, keeps_graph), self._limit, Effort.GREEDY, may_rehearse
+        )
         if not course.fits and not self.is_partial:
             if is_first and lowest_course(trace, whole, course.budget, 0).peak > course.budget:
                 raise refusal(trace, whole, course.budget)
         self._warn_if_over(course.peak, course.budget)
         for index, form in enumerate(course.forms):
-            if form == ABSENT and (tape.ops[tape.values[index].op].is_replayable or not keeps_graph):
+            if form == ABSENT and (
+                tape.ops[tape.values[index].op].is_replayable or not keeps_graph
+            ):
                 tape.held.pop(index, None)
                 if index in stash:
                     stash.discard(index)
@@ -175,7 +183,9 @@ class Backward:
         uses = []
         for references in self._handles:
             wanted = {h.buffer.value for r in references if (h := r()) and h.ready is None}
-            uses.append([i for i in wanted if present[i] != ABSENT or replayable[tape.values[i].op]])
+            uses.append(
+                [i for i in wanted if present[i] != ABSENT or replayable[tape.values[i].op]]
+            )
         lasting = {i for i in tape.held if keeps_graph and not replayable[tape.values[i].op]}
         return replace(
             start, pinned=start.pinned | lasting, present=present, replayable=replayable, uses=uses
@@ -191,7 +201,9 @@ class Backward:
             if node is None or cost is None or trace.doubt(facts) <= budget // 64:
                 continue
             # The user's own code may have effects, and so may the unpacking of a checkpoint.
-            if isinstance(node, _private.CustomNode) or (facts.op >= 0 and trace.ops[facts.op].region):
+            if isinstance(node, _private.CustomNode) or (
+                facts.op >= 0 and trace.ops[facts.op].region
+            ):
                 continue
             needed = trace.own_bytes(facts.stage) + sum(cost.incoming) + cost.extra + cost.doubt
             self.evictor.make_room(needed + trace.fixed, budget * 3 // 4)

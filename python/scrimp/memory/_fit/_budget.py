@@ -96,8 +96,12 @@ def _free_in_cgroups(
             continue
         own = Path(group.lstrip("/"))
         for folder in (top / level for level in (own, *own.parents)):
-            if (folder / names[0]).exists() and (limit := (folder / names[0]).read_text())[0] != "m":
-                used = int((folder / names[1]).read_text()) - _field(folder / "memory.stat", names[2])
+            if (folder / names[0]).exists() and (limit := (folder / names[0]).read_text())[
+                0
+            ] != "m":
+                used = int((folder / names[1]).read_text()) - _field(
+                    folder / "memory.stat", names[2]
+                )
                 free.append(int(limit) - used)
     return free
 

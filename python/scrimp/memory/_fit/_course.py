@@ -5,23 +5,44 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from scrimp import _planner
-from scrimp._planner import FORWARD, FREE, LOAD, RAW, REPLAY, REPLAY_IN_PLACE, STAGE, SWAPPED, Effort
+from scrimp._planner import (
+    FORWARD,
+    FREE,
+    LOAD,
+    RAW,
+    REPLAY,
+    REPLAY_IN_PLACE,
+    STAGE,
+    SWAPPED,
+    Effort,
+)
 from scrimp.memory._fit._budget import BudgetError, Limit, size_text
 from scrimp.memory._fit._trace import Situation, Stage, Trace
 
 # Room for what is not a tensor, if the budget has it: more in a step that is also being measured.
 _USABLE = {False: 0.99, True: 0.94}
 _LESSER_CAUTIONS = (0.9, 0.5, 0.0)
+LOSS_COPIES = 5
+"""About what a loss makes of the outputs. A plan leaves room for it where that is cheap."""
 
 
 class Course:
     """A plan for one trace and budget, arranged for a step to follow."""
 
     def __init__(
-        self, trace: Trace, situation: Situation, budget: int, result: _planner.Result, stages: list[Stage]
+        self,
+        trace: Trace,
+        situation: Situation,
+        budget: int,
+        result: _planner.Result,
+        stages: list[Stage],
     ) -> None:
         self.trace, self.situation, self.budget, self.stages = trace, situation, budget, stages
-        self.peak, self.seconds, self.forms = result.peak + trace.fixed, result.seconds, result.forms()
+        self.peak, self.seconds, self.forms = (
+            result.peak + trace.fixed,
+            result.seconds,
+            result.forms(),
+        )
         self.window = trace.setting.stasher.window(budget)
         self.timeline = result.instructions()
         self.forward_live = [live for action, _, live in self.timeline if action == FORWARD]
@@ -32,7 +53,9 @@ class Course:
                 self.stage_ends.append(position + 1)
             elif action == FREE and self.stage_ends and self.stage_ends[-1] == position:
                 self.stage_ends[-1] += 1
-        self.swapped_loads = [i for a, i in self.instructions if a == LOAD and self.forms[i] == SWAPPED]
+        self.swapped_loads = [
+            i for a, i in self.instructions if a == LOAD and self.forms[i] == SWAPPED
+        ]
         self.is_plain = all(action in (STAGE, FREE) for action, _ in self.instructions)
 
         self.holds = {index for index, form in enumerate(self.forms) if form >= RAW}
@@ -68,7 +91,12 @@ def find_course(
         stages = trace.stages(situation, room, caution)
         if not is_last and stage_floor(trace, stages) > room:
             return None
-        result = trace.graph(situation, stages, budget, caution).search(room, effort)
+        graph = trace.graph(situation, stages, budget, caution)
+        if usable < 1 and situation.present is None and graph.unplanned_peak() > room:
+            loss = min(LOSS_COPIES * trace.output_bytes(), budget // 8)
+            stages[0] = stages[0]._replace(extra=max(stages[0].extra, loss - stages[0].base))
+            graph = trace.graph(situation, stages, budget, caution)
+        result = graph.search(room, effort)
         if result.peak > room and not is_last:
             return None
         if limit.share >= 1:

@@ -47,8 +47,10 @@ class Kind:
         # Free memory drifts from step to step, which is no reason to search again.
         if course is None or not (
             limit.share
-            or course.peak <= limit.nbytes
-            and (course.is_plain or limit.nbytes <= 1.1 * course.budget)
+            or (
+                course.peak <= limit.nbytes
+                and (course.is_plain or limit.nbytes <= 1.1 * course.budget)
+            )
         ):
             course = find_course(self.trace, situation, limit, effort)
             if not course.fits and self.trace.nodes:

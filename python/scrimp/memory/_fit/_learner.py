@@ -60,7 +60,11 @@ class Learner:
         for index, storage in tape.held.items():
             self.evictor.watch(index)
             value = tape.values[index]
-            if value.released is None and index < len(trace.values) and _private.is_only_holder(storage):
+            if (
+                value.released is None
+                and index < len(trace.values)
+                and _private.is_only_holder(storage)
+            ):
                 released = trace.values[index].released
                 value.released = min(len(tape.ops) - 1, max(value.op, released or len(tape.ops)))
         saved = {index for _, index, _ in trace.saves if 0 <= index < len(tape.values)}

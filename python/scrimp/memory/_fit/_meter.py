@@ -57,7 +57,9 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _cuda_bytes(device: torch.device) -> dict[str, int]:
-    counters: dict[str, int] = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    counters: dict[str, int] = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"][
+        "all"
+    ]
     return counters
 
 

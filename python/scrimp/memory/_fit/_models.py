@@ -76,7 +76,9 @@ def signature(model: nn.Module, params: Sequence[Tensor], inputs: object) -> Has
         for leaf in leaves_of(inputs)
         if isinstance(leaf, Tensor | bool | None)
     ]
-    autocast = [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cpu", "cuda")]
+    autocast = [
+        torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cpu", "cuda")
+    ]
     placement = params and (params[0].device, params[0].dtype)
     trained = bytes([param.requires_grad for param in params])
     return tuple(described), tuple(autocast), model.training, placement or None, trained

@@ -50,6 +50,7 @@ class NodeFacts:
     cost: NodeCost | None = None
     edges: list[Edge | None] = field(default_factory=list)
     root_slots: list[int] = field(default_factory=list)
+    output_bytes: int = 0
     saves: list[Save] = field(default_factory=list)
     stage: int = 0
 
@@ -95,10 +96,14 @@ def survey(
             facts[sequence].edges.append(Edge(index, slot, nbytes))
     fed = {edge[:2] for node in ordered for edge in node.edges if edge}
     for output in outputs:
-        if output.grad_fn is not None and (number := _private.sequence_number(output.grad_fn)) in nodes:
+        if (
+            output.grad_fn is not None
+            and (number := _private.sequence_number(output.grad_fn)) in nodes
+        ):
             if (place := (indices[number], output.output_nr)) not in fed:
                 fed.add(place)
                 facts[number].root_slots.append(output.output_nr)
+                facts[number].output_bytes += output.numel() * output.itemsize
 
     stage = 0
     for node in ordered:

@@ -141,7 +141,9 @@ class Plan:
         if not self._hooks or model is None:
             raise RuntimeError("this plan has been removed; call memory.fit again")
         if _current_session() is not None:
-            raise RuntimeError("plan.step() cannot be used inside another step, or inside a forward")
+            raise RuntimeError(
+                "plan.step() cannot be used inside another step, or inside a forward"
+            )
         session = _Session(self, Recorder(self._stasher.precision is not None))
         session.catcher = BackwardCatcher(partial(self._on_backward, session))
         _thread.session = session
@@ -193,7 +195,11 @@ class Plan:
         self._params, device = list(model.parameters()), _models.device_of(model, inputs)
         if self._setting is None or self._setting.device != device:
             self._stasher.calibrate(device)
-        costs = self._setting.costs if self._setting and self._setting.device == device else Costs(device)
+        costs = (
+            self._setting.costs
+            if self._setting and self._setting.device == device
+            else Costs(device)
+        )
         names = {id(module): name for name, module in model.named_modules()}
         reserve = _models.travelling_bytes(self._params)
         self._setting = Setting(device, costs, self._stasher, names, reserve)
@@ -204,7 +210,9 @@ class Plan:
         if not torch.is_grad_enabled():
             return
         if session is None:
-            session = _thread.session = _Session(self, Recorder(self._stasher.precision is not None))
+            session = _thread.session = _Session(
+                self, Recorder(self._stasher.precision is not None)
+            )
         elif session.plan is not self:
             if session.recorder.is_busy:
                 raise RuntimeError(
@@ -216,7 +224,9 @@ class Plan:
             return  # The model is calling itself, or a checkpoint is running it again.
         session.frame, session.handled = _calling_frame(), sys.exc_info()[1]
         step = session.recorder.step
-        if not session.recorder.is_busy or not (session.has_called_model or (step and step.has_saved)):
+        if not session.recorder.is_busy or not (
+            session.has_called_model or (step and step.has_saved)
+        ):
             if (idle := session.recorder.stop()) is not None:
                 idle.abandon()
             self._start(session, model, (args, kwargs))
@@ -247,7 +257,9 @@ class Plan:
         signature = _models.signature(model, self._params, inputs), session.catcher is not None
         kind = session.kind = self._kinds[signature]
         is_foreseeable = kind.is_foreseeable()
-        setting = kind.trace.setting if kind.trace and is_foreseeable else self._survey(model, inputs)
+        setting = (
+            kind.trace.setting if kind.trace and is_foreseeable else self._survey(model, inputs)
+        )
         limit = self._limit or free_memory(setting.device)
         recorder = session.recorder
         course = kind.course(limit, self._effort) if is_foreseeable else None

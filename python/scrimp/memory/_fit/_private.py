@@ -109,7 +109,9 @@ def start_counting_allocations() -> None:
 def stop_counting_allocations() -> list[int]:
     """The bytes of each, in order. A release is negative."""
     threads = _autograd._disable_profiler_legacy()
-    return [e.cpu_memory_usage() for events in threads for e in events if e.kind() == "memory_alloc"]
+    return [
+        e.cpu_memory_usage() for events in threads for e in events if e.kind() == "memory_alloc"
+    ]
 
 
 def sparse_bytes(tensor: Tensor) -> int:

@@ -50,7 +50,12 @@ def rehearse(node: Any, facts: NodeFacts, costs: Costs) -> None:
 
 
 def _note(
-    facts: NodeFacts, costs: Costs, seconds: float, rise: int | None, given: Gradients, taken: Gradients
+    facts: NodeFacts,
+    costs: Costs,
+    seconds: float,
+    rise: int | None,
+    given: Gradients,
+    taken: Gradients,
 ) -> None:
     cost = facts.cost
     assert cost is not None
@@ -74,7 +79,9 @@ def _note(
         else:
             shares = storages.setdefault(_identity(gradient), ~index)
             is_view = _torch_private.base(gradient) is not gradient
-            gradients.append(Gradient(_held_bytes(gradient), shares, is_view, gradient.is_contiguous()))
+            gradients.append(
+                Gradient(_held_bytes(gradient), shares, is_view, gradient.is_contiguous())
+            )
     if not cost.is_measured or rise >= cost.extra:
         cost.gradients, cost.extra = gradients, rise
     cost.incoming = [

@@ -146,7 +146,11 @@ class Statistic:
 def has_storage(tensor: Tensor) -> bool:
     """Whether a storage and a `View` say all there is to say about it."""
     kind = type(tensor)
-    if kind is not Tensor and kind is not torch.nn.Parameter and _private.has_python_dispatch(tensor):
+    if (
+        kind is not Tensor
+        and kind is not torch.nn.Parameter
+        and _private.has_python_dispatch(tensor)
+    ):
         return False
     return tensor.layout is torch.strided and not (
         tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()

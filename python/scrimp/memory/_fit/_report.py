@@ -4,13 +4,30 @@ import re
 from collections import Counter, defaultdict
 from os import PathLike
 
-from scrimp._planner import ABSENT, FORWARD, LOSSY, PACKED, RAW, REPLAY, REPLAY_IN_PLACE, STAGE, SWAPPED, Effort
+from scrimp._planner import (
+    ABSENT,
+    FORWARD,
+    LOSSY,
+    PACKED,
+    RAW,
+    REPLAY,
+    REPLAY_IN_PLACE,
+    STAGE,
+    SWAPPED,
+    Effort,
+)
 from scrimp.memory._fit._budget import Limit, size_text
 from scrimp.memory._fit._course import Course, find_course
 
 NOTHING_YET = "No step has run under this budget yet, so there is no plan to show."
 
-_COLUMNS = {RAW: "kept", ABSENT: "recomputed", PACKED: "packed", SWAPPED: "swapped", LOSSY: "compressed"}
+_COLUMNS = {
+    RAW: "kept",
+    ABSENT: "recomputed",
+    PACKED: "packed",
+    SWAPPED: "swapped",
+    LOSSY: "compressed",
+}
 _MOST_ROWS = 12
 
 
@@ -35,7 +52,9 @@ def table(course: Course) -> str:
     for name, sizes in rows.items():
         lines.append([name, *(size_text(sizes[form]) if sizes[form] else "-" for form in forms)])
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    text = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines]
+    text = [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
+    ]
 
     plain = sum(op.seconds for op in trace.ops) + sum(n.cost.seconds for n in trace.nodes if n.cost)
     unplanned = trace.unplanned_peak(course.situation)

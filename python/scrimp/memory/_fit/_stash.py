@@ -122,7 +122,9 @@ class Stasher:
             return self._swapper.send(flat)
         assert self.precision is not None
         bits, error_bound = self.precision
-        return quantize(flat, bits if allowed == Tolerance.ANY else bits and _DELICATE_BITS, error_bound)
+        return quantize(
+            flat, bits if allowed == Tolerance.ANY else bits and _DELICATE_BITS, error_bound
+        )
 
 
 class Stash:

@@ -9,7 +9,7 @@ from torch import Tensor
 from scrimp.memory._fit import _private
 from scrimp.memory._fit._backward import Backward
 from scrimp.memory._fit._budget import Limit
-from scrimp.memory._fit._course import Course
+from scrimp.memory._fit._course import LOSS_COPIES, Course
 from scrimp.memory._fit._handles import Handle, Kept
 from scrimp.memory._fit._learner import Learner
 from scrimp.memory._fit._nodes import Save
@@ -87,7 +87,9 @@ class Step:
 
     def see_view(self, tensor: Tensor) -> None:
         """A view would hide that a custom function has returned the tensor."""
-        buffer = self.tape.buffers.get(id(tensor.untyped_storage())) if has_storage(tensor) else None
+        buffer = (
+            self.tape.buffers.get(id(tensor.untyped_storage())) if has_storage(tensor) else None
+        )
         if buffer is not None and not buffer.is_watched:
             self.tape.inspect(tensor, buffer)
 
@@ -172,9 +174,8 @@ class Step:
         self._backward = backward = self._make_backward(trace)
         backward.evictor, backward.is_partial = learner.evictor, not is_repeatable
         with replaying():
-            # The gradients of the outputs arrive before anything of ours runs again.
-            roots = ((node.cost, slot) for node in trace.nodes for slot in node.root_slots)
-            learner.make_room(sum(cost.incoming[slot] for cost, slot in roots if cost))
+            # A loss and its gradient come before anything of ours runs again.
+            learner.make_room(LOSS_COPIES * trace.output_bytes())
         backward.check_reachable(learner.peak, nodes)
         backward.attach_probes(nodes)
 

@@ -111,6 +111,9 @@ class Trace:
         new = tuple(sink.keeps_new_gradient() for sink in self.sinks)
         return Situation(new, self.pinned, self.held_elsewhere)
 
+    def output_bytes(self) -> int:
+        return sum(node.output_bytes for node in self.nodes)
+
     def own_bytes(self, stage: int) -> int:
         return sum(self.values[index].nbytes for index in self.uses[stage])
 

@@ -75,7 +75,9 @@ class Traits:
         self.makes_masks, self.keeps_masks = stem in _MASK_MAKERS, stem in _MASK_KEEPERS
 
         is_updater = name in _STATISTICS_UPDATERS and "running_mean" in positions
-        self.statistics = (positions["running_mean"], positions["running_var"]) if is_updater else ()
+        self.statistics = (
+            (positions["running_mean"], positions["running_var"]) if is_updater else ()
+        )
         self.training: int | None = positions.get("training")
         self.written: tuple[tuple[int, str], ...] = tuple(
             (position, argument.name)

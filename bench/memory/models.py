@@ -1,0 +1,84 @@
+"""The models that budgets are measured on, each with the blocks that users would checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    loss: Callable[[nn.Module], Tensor]
+    is_block: Callable[[nn.Module], bool]
+
+    def step(self) -> None:
+        self.loss(self.model).backward()
+
+
+def _named(name: str) -> Callable[[nn.Module], bool]:
+    return lambda module: type(module).__name__ == name
+
+
+def _transformers() -> Any:
+    import transformers
+
+    return transformers
+
+
+def resnet50(device: torch.device, batch: int = 16) -> Workload:
+    library = _transformers()
+    model = library.ResNetForImageClassification(library.ResNetConfig(num_labels=1000))
+    images = torch.randn(batch, 3, 224, 224, device=device)
+    labels = torch.randint(1000, (batch,), device=device)
+    return Workload(
+        model.to(device).train(),
+        lambda model: model(images, labels=labels).loss,
+        _named("ResNetBottleNeckLayer"),
+    )
+
+
+def bert(device: torch.device, batch: int = 8) -> Workload:
+    library = _transformers()
+    model = library.BertForSequenceClassification(library.BertConfig())
+    tokens = torch.randint(30000, (batch, 128), device=device)
+    labels = torch.randint(2, (batch,), device=device)
+    return Workload(
+        model.to(device).train(),
+        lambda model: model(tokens, labels=labels).loss,
+        _named("BertLayer"),
+    )
+
+
+def gpt2(device: torch.device, batch: int = 2) -> Workload:
+    library = _transformers()
+    model = library.GPT2LMHeadModel(library.GPT2Config(use_cache=False))
+    tokens = torch.randint(50000, (batch, 512), device=device)
+    return Workload(
+        model.to(device).train(),
+        lambda model: model(tokens, labels=tokens).loss,
+        _named("GPT2Block"),
+    )
+
+
+def chain(device: torch.device, batch: int = 4096, width: int = 128, depth: int = 256) -> Workload:
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)]
+    for block in blocks:
+        # Gradients that vanish would turn denormal, and slow every contender.
+        nn.init.orthogonal_(block.get_parameter("0.weight"), 1.1)
+    x = torch.randn(batch, width, device=device)
+    return Workload(
+        nn.Sequential(*blocks).to(device),
+        lambda model: model(x).square().mean(),
+        blocks.__contains__,
+    )
+
+
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "resnet50": resnet50,
+    "bert": bert,
+    "gpt2": gpt2,
+    "chain": chain,
+}

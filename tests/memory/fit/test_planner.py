@@ -1,0 +1,122 @@
+import math
+
+import pytest
+
+from scrimp import _planner as planner
+from tests.memory.fit.graphs import Step, brute_force, chain, execute, random_step
+
+pytestmark = pytest.mark.kernels
+
+GRID, GREEDY, GENETIC = planner.Effort.GRID, planner.Effort.GREEDY, planner.Effort.GENETIC
+
+
+def test_small_graphs_get_the_best_plan_that_exists():
+    outcomes = []
+    for seed in range(12):
+        step = random_step(7, seed)
+        graph = step.graph()
+        plain = graph.unplanned_peak()
+        for budget in range(plain, 0, -2):
+            best, found = brute_force(step, budget), graph.search(budget, GENETIC)
+            assert (found.peak <= budget) == (best is not None), (seed, budget)
+            if best is None:
+                break
+            assert execute(step, found) == (found.peak, found.seconds)
+            assert found.seconds == best, (seed, budget)
+            outcomes.append(best)
+    assert sum(seconds > 0 for seconds in outcomes) > 20
+
+
+@pytest.mark.parametrize("budget", [2, 3, 4, 6])
+def test_a_short_chain_gets_the_best_plan_even_if_that_recomputes_many_times(budget):
+    step = chain(9)
+    assert execute(step, step.graph().search(budget, GENETIC))[1] == brute_force(step, budget)
+
+
+@pytest.mark.parametrize("effort", [GRID, GREEDY, GENETIC])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_schedule_costs_what_the_simulation_says(seed, effort):
+    step = random_step(120, seed, with_options=True)
+    graph = step.graph()
+    for share in (0.7, 0.3):
+        result = graph.search(budget := int(share * graph.unplanned_peak()), effort)
+        peak, seconds = execute(step, result)
+        assert peak == result.peak <= budget and seconds == pytest.approx(result.seconds)
+
+
+def test_a_long_chain_fits_in_logarithmic_memory():
+    step = chain(1024)
+    result = step.graph().search(budget := 2 + int(math.log2(1024)), GREEDY)
+    peak, seconds = execute(step, result)
+    assert peak <= budget and seconds <= 1024 * math.log2(1024) / 2
+
+
+def test_square_root_memory_costs_at_most_one_forward():
+    step = chain(900)
+    peak, seconds = execute(step, step.graph().search(60, GRID))
+    assert peak <= 60 and seconds < 900
+
+
+def test_each_effort_beats_the_one_before():
+    graph = random_step(200, 0).graph()
+    budget = graph.unplanned_peak() // 3
+    grid, greedy, genetic = (graph.search(budget, e).seconds for e in (GRID, GREEDY, GENETIC))
+    assert grid > greedy > genetic
+
+
+def test_a_search_is_repeatable_and_follows_its_seed():
+    graph = random_step(100, 1).graph()
+    budget = graph.unplanned_peak() // 4
+    first, again, other = (graph.search(budget, GENETIC, s).instructions() for s in (5, 5, 6))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_lowest_peak_can_be_asked_for(seed):
+    graph = random_step(60, seed, with_options=True).graph()
+    lowest = graph.search(0, GRID).peak
+    assert 0 < graph.search(lowest, GREEDY).peak <= lowest < graph.unplanned_peak() / 2
+
+
+def test_a_replay_in_place_takes_no_second_copy():
+    ops = [(1.0, 0, True, []), (1.0, 0, True, [0]), (1.0, 0, True, [])]
+    values = [
+        (10, 0, -1, 0, False, planner.ABSENT, {}),
+        (10, 1, 0, 1, False, planner.RAW, {}),
+        (10, 2, -1, 2, False, planner.RAW, {}),
+    ]
+    result = planner.Graph(ops, values, [(0, 0, [2]), (0, 0, [1])]).search(10, GRID)
+    assert result.peak == 10 and (planner.REPLAY_IN_PLACE, 1, 10) in result.instructions()
+
+
+def test_a_slow_link_is_used_only_as_far_as_it_hides():
+    def swapped(seconds_per_byte):
+        ops = [(1.0, 0, True, [i - 1] if i else []) for i in range(40)]
+        stash = {planner.SWAPPED: (0, 0.01, 0.01)}
+        values = [(1, i, -1, min(i + 1, 39), False, planner.RAW, stash) for i in range(40)]
+        graph = planner.Graph(ops, values, chain(40).stages, 1, seconds_per_byte)
+        return graph.search(12, GENETIC).forms().count(planner.SWAPPED)
+
+    assert swapped(0.1) >= 29 and 1 <= swapped(4.0) <= 10
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (Step([1, 1], [1.0, 1.0], [[1], []], []), "value 1 is released before it is made"),
+        (Step([1, 1], [1.0, 1.0], [[], [1]], []), "op 1 reads a value not yet made"),
+        (Step([1], [1.0], [[]], [(0, 0, [3])]), "stage 0 uses an unknown value"),
+        (Step([-1], [1.0], [[]], []), "value 0 has a negative size"),
+        (Step([1], [math.nan], [[]], []), "op 0 has a negative cost"),
+    ],
+)
+def test_a_graph_that_is_no_step_is_refused(step, message):
+    with pytest.raises(ValueError, match=message):
+        step.graph()
+
+
+def test_a_value_that_is_lost_for_good_is_refused():
+    values = [(1, 0, -1, 0, False, planner.ABSENT, {})]
+    graph = planner.Graph([(1.0, 0, False, [])], values, [(0, 0, [0])], resumed=True)
+    with pytest.raises(ValueError, match="absent and cannot be replayed"):
+        graph.search(10, GENETIC)
