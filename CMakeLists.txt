@@ -82,6 +82,8 @@ else()
 endif()
 install(TARGETS _C LIBRARY DESTINATION scrimp)
 
+include(cmake/planner.cmake)
+
 if(SCRIMP_TESTS)
   add_subdirectory(tests/emulator)
 endif()
