@@ -11,7 +11,7 @@ import tiny_gpt
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import scrimp
 from scrimp.integrations import LightningStrategy
@@ -27,9 +27,14 @@ class Module(lightning.LightningModule):
         self.log("loss", loss)
         return loss
 
-    def on_train_epoch_start(self) -> None:
+    def on_train_batch_start(self, *_: object) -> None:
         # Lightning saves no random state, and dropout has to repeat for a run to resume exactly.
-        torch.manual_seed(self.current_epoch * self.trainer.world_size + self.global_rank)
+        torch.manual_seed(self.global_step * self.trainer.world_size + self.global_rank)
+
+    def train_dataloader(self) -> DataLoader[dict[str, Tensor]]:
+        # Unshuffled for the same reason: Lightning resumes with the first epoch's order.
+        rows = tiny_gpt.rows()
+        return DataLoader(rows, tiny_gpt.BATCH, sampler=DistributedSampler(rows, shuffle=False))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return scrimp.distributed.ShardedOptimizer(
@@ -48,8 +53,8 @@ def train(folder: Path, resume: bool) -> nn.Module:
         callbacks=ModelCheckpoint(folder, "{epoch}", save_top_k=-1, enable_version_counter=False),
         logger=False,
     )
-    module, loader = Module(), DataLoader(tiny_gpt.rows(), tiny_gpt.BATCH)
-    trainer.fit(module, loader, ckpt_path=folder / "epoch=0.ckpt" if resume else None)
+    module = Module()
+    trainer.fit(module, ckpt_path=folder / "epoch=0.ckpt" if resume else None)
     tiny_gpt.report(trainer.callback_metrics["loss"].item(), trainer.optimizers[0].stats())
     return module
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -44,6 +45,16 @@ def as_a_machine_of_its_own():
     sys.path.insert(0, str(ROOT / "examples"))
 
 
+def move_to_own_disk(folder):
+    """Lightning gives every rank the first one's path, which on real machines is another disk."""
+    dist.barrier()
+    folder.mkdir(parents=True, exist_ok=True)
+    first = Path(str(folder).replace("machine1", "machine0"))
+    for file in first.glob("*.ckpt.*rank1*") if dist.get_rank() == 1 else ():
+        file.rename(folder / file.name)
+    dist.barrier()
+
+
 def run_the_example(name, folder):
     example, steps, plans = importlib.import_module(name), [], []
 
@@ -63,10 +74,11 @@ def run_the_example(name, folder):
     ):
         whole = example.train(folder, False)
         count = len(steps)
+        move_to_own_disk(folder)
         resumed = example.train(folder, True)
     assert len(steps) == count * 3 // 2
     assert_equal(resumed.state_dict(), whole.state_dict())
-    assert "recomputed" in plans[0].report()
+    assert re.search(r"total +\S+ \w*B +\d", plans[0].report()), "nothing was recomputed"
     # Between two steps of one epoch. DDP would send 4 bytes a parameter.
     assert 0 < steps[2][0] - steps[1][0] < sum(p.numel() for p in whole.parameters()) * 4 / 15
     assert steps[0][1] > 1
@@ -74,7 +86,7 @@ def run_the_example(name, folder):
 
 
 def with_and_without(build_and_train):
-    """With lossless traffic, the glue must give what the trainer gives with DDP and its clipping."""
+    """With lossless traffic, it must give what the trainer gives with DDP and its clipping."""
     ours, theirs = build_and_train(True), build_and_train(False)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
 
@@ -91,6 +103,8 @@ def check_trainer(folder):
     import tiny_gpt
     import transformers
 
+    folder = folder.parents[1] / "shared"
+
     def train(is_ours, resume=None, **options):
         options = {
             "max_steps": 3,
@@ -98,19 +112,18 @@ def check_trainer(folder):
             "logging_steps": 1,
             "save_steps": 2,
         } | options
-        arguments = transformers.TrainingArguments(
-            str(folder), use_cpu=True, save_on_each_node=True, **options
-        )
+        arguments = transformers.TrainingArguments(str(folder), use_cpu=True, **options)
         model, kind = tiny_gpt.model(), (scrimp.integrations if is_ours else transformers).Trainer
         optimizers = sgd(model, is_ours), None
         trainer = kind(model, arguments, train_dataset=tiny_gpt.rows(), optimizers=optimizers)
         trainer.train(resume)
+        dist.barrier()
         return model.state_dict(), [log["grad_norm"] for log in trainer.state.log_history[:3]]
 
     with_and_without(train)
     with_and_without(lambda is_ours: train(is_ours, str(folder / "checkpoint-2")))
     train(True)
-    next((folder / "checkpoint-2").glob("optimizer.rank*")).unlink()
+    (folder / f"checkpoint-2/optimizer.rank{dist.get_rank()}-of-2").unlink()
     with pytest.raises(FileNotFoundError, match=r"saved by 2 ranks.*optimizer.rank"):
         train(True, str(folder / "checkpoint-2"))
     with pytest.raises(ValueError, match="optim="):
@@ -148,7 +161,6 @@ def check_accelerate(_):
 
 def check_lightning(folder):
     import lightning
-    import tiny_gpt
     import with_lightning
 
     def train(is_ours):
@@ -166,11 +178,12 @@ def check_lightning(folder):
             ),
             logger=False,
         )
-        trainer.fit(module, torch.utils.data.DataLoader(tiny_gpt.rows(), 2))
+        trainer.fit(module)
         assert trainer.gradient_clip_val == 0.1
         return module.state_dict()
 
     with_and_without(train)
+    move_to_own_disk(folder / "True")
     kept = sorted(file.name.removeprefix("epoch=0-step=3") for file in (folder / "True").iterdir())
     assert (
         kept

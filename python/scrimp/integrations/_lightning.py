@@ -23,7 +23,7 @@ def _stem(path: Path, number: int) -> str:
 
 
 class LightningStrategy(DDPStrategy):
-    """DDPStrategy for a `ShardedOptimizer` from `configure_optimizers`. It takes the same arguments.
+    """DDPStrategy for a `ShardedOptimizer` from `configure_optimizers`. Its arguments, and:
 
     Args:
         budget: for `scrimp.memory.fit` around each `training_step`. `plan` holds the result.

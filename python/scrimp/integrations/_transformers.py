@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
@@ -108,7 +110,7 @@ class Trainer(transformers.Trainer):
         settings = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, **options}
         if not dist.is_initialized():
             return optim.AdamW, settings
-        return partial(ShardedOptimizer, optimizer_class=optim.AdamW), settings
+        return ShardedOptimizer, {"optimizer_class": optim.AdamW, **settings}
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         optimizer = _unwrapped(self.optimizer)
@@ -125,8 +127,15 @@ class Trainer(transformers.Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer = _unwrapped(self.optimizer)
         _rank_files.write(optimizer, optimizer_stem(output_dir))
+        if self.args.should_save and self.args.process_index > 0:
+            self._save_missing_weights(Path(output_dir))
         with _rank_files.saving_a_note(optimizer):
             super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_missing_weights(self, folder: Path) -> None:
+        # Even with save_on_each_node, save_pretrained writes only on the first machine.
+        if self.model is not None and not any(folder.glob("*model*")):
+            torch.save(self.model.state_dict(), folder / transformers.utils.WEIGHTS_NAME)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         stem = partial(optimizer_stem, checkpoint or "")
