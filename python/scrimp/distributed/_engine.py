@@ -137,7 +137,7 @@ class Engine:
                 flats[number] = ordered(gradient, order).contiguous().view(-1)
             intake.take_flat(flats, dict(enumerate(roster.group_numbers)), scale)
         except Exception as caught:
-            error = caught
+            error = error or caught
         intake.take_missing(members)
         if self.overlap is not None:
             # Other ranks may have sent these already, and all must vote after the same collectives.

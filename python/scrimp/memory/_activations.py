@@ -109,8 +109,8 @@ _pinned_shelves: set[_Shelf] = set()
 
 
 class _Offloading(ActivationHooks):
-    def __init__(self, place: str, window: int) -> None:
-        super().__init__()
+    def __init__(self, place: str, window: int, name: str | None = None) -> None:
+        super().__init__(name)
         key = place, window, os.getpid()
         shelf = _shelves.get(key)
         if shelf is None or not os.access(place, os.W_OK):
@@ -151,7 +151,9 @@ def offload_activations(
         to: "cpu" for pinned host memory, or a directory.
         max_in_flight: about the most bytes that are on their way, out or back.
     """
-    return _Offloading(as_place(to), byte_count(max_in_flight, "max_in_flight"))
+    return _Offloading(
+        as_place(to), byte_count(max_in_flight, "max_in_flight"), "offload_activations"
+    )
 
 
 def checkpoint(fn: Callable[..., Result], *args: Any, to: Place, **kwargs: Any) -> Result:
@@ -166,6 +168,6 @@ def checkpoint(fn: Callable[..., Result], *args: Any, to: Place, **kwargs: Any) 
         positional, named = _torch_private.tree_unflatten(list(values), structure)
         return fn(*positional, **named)
 
-    with offload_activations(to):
+    with _Offloading(as_place(to), DEFAULT_IN_FLIGHT):
         result: Result = torch.utils.checkpoint.checkpoint(run, *leaves, use_reentrant=False)
     return result

@@ -16,6 +16,7 @@ from scrimp._layout import element_span, is_dense
 from scrimp.memory._packing import Packed, check_precision, pack_indices, pack_mask, quantize
 from scrimp.memory._saved import Saved, is_storable
 from scrimp.memory._tolerance import Call, CallWatch, Tolerance, tolerance
+from scrimp.memory._turns import holding
 from scrimp.memory._weight_watch import WeightWatch
 
 _DELICATE_BITS = 8
@@ -66,7 +67,7 @@ class _Compression(AbstractContextManager[None]):
     def _installed(self) -> Iterator[None]:
         self._calls.was_compiled = False
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack)
-        with self._weights.watching(), hooks, self._calls:
+        with holding("compress_activations"), self._weights.watching(), hooks, self._calls:
             yield
         if self._calls.was_compiled:
             raise RuntimeError(

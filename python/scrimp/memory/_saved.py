@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _torch_private
 from scrimp._layout import element_span, gapless_span, is_dense, is_plain, spread
+from scrimp.memory._turns import holding
 from scrimp.memory._weight_watch import WeightWatch
 
 
@@ -66,7 +67,9 @@ class _Copy:
 class ActivationHooks(ABC):
     """A context manager that hands each activation that autograd saves to `store`, once."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str | None) -> None:
+        """Hooks with a name refuse to hide others of ours."""
+        self._name = name
         self._copies: Any = WeakIdKeyDictionary()
         self._weights = WeightWatch()
         self._entered: list[ExitStack] = []
@@ -81,6 +84,8 @@ class ActivationHooks(ABC):
 
     def __enter__(self) -> None:
         with ExitStack() as stack:
+            if self._name is not None:
+                stack.enter_context(holding(self._name))
             stack.enter_context(self._weights.watching())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack))
             self._entered.append(stack.pop_all())

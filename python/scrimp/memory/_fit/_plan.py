@@ -26,6 +26,7 @@ from scrimp.memory._fit._recorder import BackwardCatcher, Recorder, tensors_in
 from scrimp.memory._fit._stash import Stasher
 from scrimp.memory._fit._step import Step
 from scrimp.memory._fit._trace import Setting, Situation, Trace
+from scrimp.memory._turns import require_free
 
 _plans: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Plan"]] = weakref.WeakKeyDictionary()
 
@@ -254,6 +255,7 @@ class Plan:
             self._finish(session, roots)
 
     def _start(self, session: _Session, model: nn.Module, inputs: object) -> None:
+        require_free("memory.fit")
         signature = _models.signature(model, self._params, inputs), session.catcher is not None
         kind = session.kind = self._kinds[signature]
         is_foreseeable = kind.is_foreseeable()

@@ -1,0 +1,110 @@
+"""Every pair of features in the manual's table works, or is refused for the reason given there."""
+
+import contextlib
+import functools
+import gc
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import scrimp
+from tests.support.backends import ROOT
+from tests.support.ranks import on_ranks
+from tests.support.tensors import assert_equal
+
+REASONS = {
+    "a": "needs every gradient",
+    "b": "use overlap=True|before DistributedDataParallel has averaged",
+    "c": "still travelling",
+    "d": "travel twice",
+    "e": "only one",
+}
+# These must change no bit. The others are judged by how training goes.
+LOSSLESS = {
+    "step_in_backward",
+    "offload",
+    "overlap",
+    "fit",
+    "offload_activations",
+    "offload_weights",
+}
+OPTIONS = {"state_bits": 8, "max_grad_norm": 0.05, "step_in_backward": True}
+SHARDED_OPTIONS = {"overlap": True, "double_buffer": True}
+
+
+def table():
+    text = (ROOT / "docs/combining.md").read_text()
+    lines = text[text.index("| | `state_bits`") :].partition("\n\n")[0].splitlines()
+    (_, *columns), _, *rows = (
+        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines
+    )
+    return {
+        (row, column): cell
+        for row, *cells in rows
+        for column, cell in zip(columns, cells, strict=False)
+    }
+
+
+def train(features, directory):
+    torch.manual_seed(0)
+    layers = ((nn.Linear(64, 64), nn.GELU(), nn.Dropout(0.05)) for _ in range(4))
+    model = caller = nn.Sequential(*itertools.chain(*layers), nn.Linear(64, 8))
+    if "offload_weights" in features:
+        scrimp.memory.offload_weights(model, directory)
+    if "fit" in features:
+        scrimp.memory.fit(model, "80%")
+    if "compress" in features:
+        scrimp.distributed.compress(caller := nn.parallel.DistributedDataParallel(model))
+    options = OPTIONS | SHARDED_OPTIONS | {"offload": directory}
+    options = {name: value for name, value in options.items() if name in features} | {"lr": 0.01}
+    if "ShardedOptimizer" in features:
+        optimizer = scrimp.distributed.ShardedOptimizer(
+            model.parameters(), scrimp.optim.Adam, **options
+        )
+    else:
+        optimizer = scrimp.optim.Adam(model.parameters(), **options)
+    torch.manual_seed(dist.get_rank())
+    x, losses = torch.randn(512, 64), []
+    for _ in range(4):
+        with contextlib.ExitStack() as stack:
+            if "offload_activations" in features:
+                stack.enter_context(scrimp.memory.offload_activations(directory))
+            if "compress_activations" in features:
+                stack.enter_context(scrimp.memory.compress_activations(error_bound=0.01))
+            loss = (caller(x) - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < 0.97 * losses[0], f"{features}: {losses}"
+    return model.state_dict()
+
+
+def check_every_pair(_, directory):
+    trained = functools.cache(lambda features: train(features, directory))
+    for pair, cell in table().items():
+        features = frozenset(pair) | (
+            {"ShardedOptimizer"} if SHARDED_OPTIONS.keys() & pair else set()
+        )
+        if cell != "•":
+            with pytest.raises((ValueError, RuntimeError), match=REASONS[cell]):
+                trained(features)
+            gc.collect()
+            continue
+        try:
+            assert_equal(trained(features), trained(features - LOSSLESS))
+            if features & {"ShardedOptimizer", "compress"}:
+                first = trained(features)["0.weight"].clone()
+                dist.broadcast(first, 0)
+                assert_equal(trained(features)["0.weight"], first)
+        except Exception as error:
+            raise AssertionError(f"{pair} does not work") from error
+
+
+def test_every_pair(tmp_path):
+    features = {feature for pair in table() for feature in pair}
+    assert len(table()) == len(features) * (len(features) - 1) // 2 == 66
+    on_ranks(check_every_pair, 2, tmp_path)
