@@ -49,5 +49,7 @@ stage racecheck sanitize racecheck -k sum_squares &
 stage synccheck sanitize synccheck -k "sum_squares or any_lengths or same_bits" &
 wait
 stage bench "$python" -m scrimp.bench --device cuda --rounds 7 --json "$results/kernels.json"
-cat "$results/bench.log" "$results/summary.txt"
+stage swap "$python" -m scrimp.bench --device cuda --ops swap --sizes 2.5e8 --rounds 3 \
+  --json "$results/swap.json"
+cat "$results/bench.log" "$results/swap.log" "$results/summary.txt"
 ! grep -q FAILED "$results/summary.txt"
