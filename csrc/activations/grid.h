@@ -76,6 +76,13 @@ class Grid {
     return code < first_ ? splat(0.f) : smaller(low_ + half_way + half_way, splat(high_));
   }
 
+  // The middle of the values that `dither` rounds to this code, kept within +-`limit`.
+  SCRIMP_DEVICE Vec value(Vec code, Vec dither, float limit) const {
+    const Vec half_way = (code - dither + (0.5f - first_)) * half_step_;
+    const Vec middle = larger(smaller(low_ + half_way + half_way, splat(limit)), splat(-limit));
+    return code < first_ ? splat(0.f) : middle;
+  }
+
  private:
   float low_, high_, first_, steps_, half_step_, inverse_;
 };

@@ -95,6 +95,8 @@ struct Quantize {
   uint64_t key;
 };
 
+// Taking away the noise that Quantize added under `key` leaves an error spread evenly over one
+// step.
 struct Dequantize {
   static constexpr int kChunkBlocks = 4;
   struct Job {
@@ -102,6 +104,8 @@ struct Dequantize {
     Array output;
     int64_t size;
   };
+  bool subtracts_noise;
+  uint64_t key;
 };
 
 // Element i is bases[i % period] plus a code of `bits` bits. So that a block can read its bases in

@@ -31,6 +31,11 @@ SCRIMP_DEVICE Record find_record(const Records& records, Format format, Block bl
   return {is_width && fits ? records.data + start : nullptr, static_cast<int>(bits)};
 }
 
+// With only 16 bits of noise, adding it to a whole number of steps never reaches the next.
+SCRIMP_DEVICE Vec dither(const Noise& noise, int part) {
+  return to_float(noise.mixed_bits(part) >> 16) * 0x1p-16f;
+}
+
 // The guarantee comes from decoding every element, not from reasoning about rounding.
 SCRIMP_DEVICE int fewest_bits(const Tile& x, Range range, Format format, float bound) {
   if (!range.is_bounded()) return verbatim_bits(format);
@@ -87,16 +92,14 @@ SCRIMP_DEVICE void run_chunk(const Quantize& kernel, const Quantize::Job& job, C
     } else if (job.records.plane_ends) {
       SCRIMP_FOR_PARTS (i) rounded[i] = grid.code(x.part[i], splat(0.5f));
     } else {
-      // With 16 bits of noise, adding it to a whole number of steps never reaches the next.
-      SCRIMP_FOR_PARTS (i) {
-        rounded[i] = grid.code(x.part[i], to_float(noise.mixed_bits(i) >> 16) * 0x1p-16f);
-      }
+      SCRIMP_FOR_PARTS (i) rounded[i] = grid.code(x.part[i], dither(noise, i));
     }
     codes::store(rounded, record.bits, record.planes());
   }
 }
 
-SCRIMP_DEVICE void decode_record(Tile& x, Record record, Format format) {
+SCRIMP_DEVICE void decode_record(Tile& x, Record record, Format format, bool subtracts_noise,
+                                 const Noise& noise) {
   const float nan = __builtin_bit_cast(float, 0x7fc00000u);
   if (!record.data) return fill(x, nan);
   if (record.bits == verbatim_bits(format)) {
@@ -107,14 +110,23 @@ SCRIMP_DEVICE void decode_record(Tile& x, Record record, Format format) {
   if (!range.is_bounded()) return fill(x, nan);
   const Grid grid(range, record.bits);
   codes::load(x, record.bits, record.planes());
-  SCRIMP_FOR_PARTS (i) x.part[i] = grid.value(x.part[i]);
+  if (!subtracts_noise) {
+    SCRIMP_FOR_PARTS (i) x.part[i] = grid.value(x.part[i]);
+    return;
+  }
+  const float limit = format == Format::kFloat16    ? 65504.f
+                      : format == Format::kBFloat16 ? 0x1.fep127f
+                                                    : FLT_MAX;
+  SCRIMP_FOR_PARTS (i) x.part[i] = grid.value(x.part[i], dither(noise, i), limit);
 }
 
-SCRIMP_DEVICE void run_chunk(const Dequantize&, const Dequantize::Job& job, Chunk chunk) {
+SCRIMP_DEVICE void run_chunk(const Dequantize& kernel, const Dequantize::Job& job, Chunk chunk) {
+  const uint64_t key = derive_key(kernel.key, 0);
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
     Tile x;
-    decode_record(x, find_record(job.records, job.output.format, block), job.output.format);
+    const Record record = find_record(job.records, job.output.format, block);
+    decode_record(x, record, job.output.format, kernel.subtracts_noise, Noise(key, 0, block));
     store_floats(x, job.output, block);
   }
 }

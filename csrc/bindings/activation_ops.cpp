@@ -119,12 +119,15 @@ void quantize(Tensor input, Tensor records, int64_t bits, std::optional<Tensor> 
   run(operands.device(), Quantize{static_cast<uint64_t>(key)}, {{from, to, size}});
 }
 
-void dequantize(Tensor records, int64_t bits, std::optional<Tensor> plane_ends, Tensor output) {
+void dequantize(Tensor records, int64_t bits, std::optional<Tensor> plane_ends,
+                std::optional<int64_t> key, Tensor output) {
+  if (key && plane_ends) refuse("got a key with plane_ends, which round without noise; drop it");
   const Operands operands(output);
   const int64_t size = output.numel();
   const Operand to = operands.floats(output, {"output", 0}, size, Access::kWrite);
   const Records from = records_for(operands, to, size, records, bits, plane_ends, Access::kRead);
-  run(operands.device(), Dequantize{}, {{from, to, size}});
+  run(operands.device(), Dequantize{key.has_value(), static_cast<uint64_t>(key.value_or(0))},
+      {{from, to, size}});
 }
 
 template <class Kernel, Access kIndices, Access kPlanes>
@@ -157,7 +160,7 @@ const Registration registration{
      TORCH_BOX(&choose_widths)},
     {"quantize(Tensor input, Tensor(a!) records, int bits, Tensor? plane_ends, int key) -> ()",
      TORCH_BOX(&quantize)},
-    {"dequantize(Tensor records, int bits, Tensor? plane_ends, Tensor(a!) output) -> ()",
+    {"dequantize(Tensor records, int bits, Tensor? plane_ends, int? key, Tensor(a!) output) -> ()",
      TORCH_BOX(&dequantize)},
     {"pack_indices(Tensor indices, Tensor bases, int bits, Tensor(a!) planes) -> ()",
      TORCH_BOX(pack_indices)},

@@ -255,10 +255,15 @@ def quantize_within(x: Tensor, bound: float) -> tuple[Tensor, Tensor]:
     return records, plane_ends
 
 
-def dequantize(records: Tensor, widths: int | Tensor, output: Tensor) -> None:
-    """`widths` is the bits, or the running total of planes. `output` has the input's dtype."""
+def dequantize(
+    records: Tensor, widths: int | Tensor, output: Tensor, key: int | None = None
+) -> None:
+    """`widths` is the bits, or the running total of planes. `output` has the input's dtype.
+
+    Given the `key` that rounded at random, it subtracts that noise again.
+    """
     bits, plane_ends = (widths, None) if isinstance(widths, int) else (0, widths)
-    library.dequantize(records, bits, plane_ends, output)
+    library.dequantize(records, bits, plane_ends, key, output)
 
 
 def pack_indices(indices: Tensor, bases: Tensor, bits: int) -> Tensor:

@@ -147,6 +147,15 @@ def test_a_tensor_that_one_op_may_round_is_still_exact_for_another():
     assert errors[0] > 0.5 and 0 < errors[1] < 0.04 and errors[2] == 0
 
 
+def test_a_product_reads_the_relus_copy_with_half_the_squared_error():
+    with compress_activations(2):
+        x = activation(8, 1024).relu()
+        y = x * torch.ones_like(x, requires_grad=True)
+    for_relu, for_product = x.grad_fn._saved_result, y.grad_fn._saved_self
+    assert_equal(for_relu.sign(), x.sign())
+    assert 0 < (for_product - x).square().sum() < 0.6 * (for_relu - x).square().sum()
+
+
 def test_a_storage_is_held_once_and_the_original_is_freed():
     leaf = torch.randn(64, 256, requires_grad=True)
 

@@ -56,11 +56,28 @@ def test_an_outlier_costs_only_its_own_block(device):
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
-def test_random_rounding_is_right_on_average(bits):
+@pytest.mark.parametrize("subtract_noise", [False, True])
+def test_random_rounding_is_right_on_average(bits, subtract_noise):
     x, draws = torch.cat([torch.randn(256), torch.randn(256).relu()]), 2000
-    mean = sum(quantize(x, bits=bits).unpack().double() for _ in range(draws)) / draws
+    mean = sum(quantize(x, bits=bits).unpack(subtract_noise).double() for _ in range(draws)) / draws
     step = (x.max() - x.min()) / (2**bits - 1)
     assert ((mean - x).abs() < 5 * step / 2 / draws**0.5).all()
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_subtracting_the_noise_leaves_at_most_half_a_step(each_device, bits):
+    x = torch.randn(8, 256, device=each_device)
+    x[4:] = x[4:].relu()
+    steps = x.new_tensor([2**bits - 1] * 4 + [2**bits - 2] * 4)
+    step = ((x.amax(1) - x.amin(1)) / steps)[:, None]
+    errors = (quantize(x, bits=bits).unpack(subtract_noise=True) - x) / step
+    assert (errors.abs() <= 0.501).all() and (errors[x == 0] == 0).all()
+    assert errors[x != 0].square().mean().item() == pytest.approx(1 / 12, rel=0.1)
+
+
+@given(awkward())
+def test_subtracting_the_noise_never_overflows(device, x):
+    assert quantize(x.to(device), bits=2).unpack(subtract_noise=True).isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

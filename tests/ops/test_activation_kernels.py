@@ -121,6 +121,7 @@ def test_senseless_widths_touch_nothing_outside_the_records(device, ends):
         (lambda x, b: _ops.quantize_within(x, torch.nan), "must be positive"),
         (lambda x, b: _ops.dequantize(b, 2, x), "records 0 has 200 elements, but must have 144"),
         (lambda x, b: _ops.dequantize(b, x[:3].int(), x), "plane_ends 0 has 3 elements"),
+        (lambda x, b: _ops.dequantize(b, x[:2].int(), x, key=1), "a key with plane_ends"),
         (lambda x, b: _ops.pack_indices(x.long(), x[:256], 2), "bases has 256 elements"),
         (lambda x, b: _ops.pack_indices(x.long(), x, 23), "bits is 23"),
         (lambda x, b: _ops.unpack_indices(b, x, 2, x.long()), "planes 0 has 200 elements"),

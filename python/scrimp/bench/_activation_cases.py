@@ -66,6 +66,7 @@ def _quantize(bits: int, unpacks: bool, size: int, device: torch.device) -> list
     if unpacks:
         return [
             Contender("scrimp", lambda: _ops.dequantize(records, bits, output), moved),
+            Contender("subtracting the noise", lambda: _ops.dequantize(records, bits, output, 0)),
             Contender("eager torch", lambda: reference.dequantize(records, size, bits)),
         ]
     return [Contender("scrimp", lambda: _ops.quantize(x, bits, 0), moved)]

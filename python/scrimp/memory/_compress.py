@@ -39,8 +39,9 @@ class _Copy:
         is_inside = self._span.start <= span.start and span.stop <= self._span.stop
         return is_inside if self._is_dense else self._geometry == _geometry(tensor)
 
-    def view(self, shape: torch.Size, strides: tuple[int, ...], start: int) -> Tensor:
-        return self._packed.unpack().as_strided(shape, strides, start - self._span.start)
+    def view(self, shape: torch.Size, strides: tuple[int, ...], start: int, closer: bool) -> Tensor:
+        unpacked = self._packed.unpack(subtract_noise=closer)
+        return unpacked.as_strided(shape, strides, start - self._span.start)
 
 
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
@@ -109,7 +110,7 @@ class _Compression(AbstractContextManager[None]):
             if packed is None or packed.nbytes >= len(element_span(tensor)) * tensor.itemsize:
                 return None
             copies.add(copy := _Copy(packed, tensor, allowed))
-        return partial(copy.view, *_geometry(tensor))
+        return partial(copy.view, *_geometry(tensor), call is not None and call.takes_any_values)
 
     def _quantized(self, tensor: Tensor, allowed: Tolerance) -> Packed:
         bits = self._bits if allowed == Tolerance.ANY else _DELICATE_BITS

@@ -31,20 +31,29 @@ class Packed:
     def __init__(self, like: Tensor) -> None:
         self._shape, self._strides = like.shape, like.stride()
         self._dtype, self._device = like.dtype, like.device
-        self._decoders: list[Callable[[Tensor], None]] = []
+        self._decoders: list[tuple[Callable[..., None], int | None]] = []
         self.nbytes = 0
         """The device memory that this holds."""
 
-    def _add_piece(self, decode: Callable[..., None], *operands: Tensor | float) -> None:
-        self._decoders.append(partial(decode, *operands))
+    def _add_piece(
+        self, decode: Callable[..., None], *operands: Tensor | float, noise_key: int | None = None
+    ) -> None:
+        self._decoders.append((partial(decode, *operands), noise_key))
         self.nbytes += sum(o.nbytes for o in operands if isinstance(o, Tensor))
 
-    def unpack(self) -> Tensor:
-        """A new tensor with the original's shape, dtype and strides, at storage offset 0."""
+    def unpack(self, subtract_noise: bool = False) -> Tensor:
+        """A new tensor with the original's shape, dtype and strides, at storage offset 0.
+
+        `subtract_noise` takes away the noise that random rounding added, which halves the squared
+        error. Zeros stay zero as before, but other elements may leave their block's range by half a
+        step, and so change sign: that suits a product, and not a ReLU. Other forms have no noise.
+        """
         result = torch.empty_strided(
             self._shape, self._strides, dtype=self._dtype, device=self._device
         )
-        for piece, decode in zip(pieces(result), self._decoders, strict=True):
+        for piece, (decode, key) in zip(pieces(result), self._decoders, strict=True):
+            if subtract_noise and key is not None:
+                decode = partial(decode, key=key)
             if piece.is_contiguous():
                 decode(piece)
             else:
@@ -156,7 +165,8 @@ def quantize(x: Tensor, bits: int | None = None, error_bound: float | None = Non
     for piece in pieces(x.detach()):
         if bits is not None:
             key = (torch.initial_seed() * 0x9E3779B97F4A7C15 + next(_calls)) % (1 << 63)
-            packed._add_piece(_ops.dequantize, _ops.quantize(piece.contiguous(), bits, key), bits)
+            records = _ops.quantize(piece.contiguous(), bits, key)
+            packed._add_piece(_ops.dequantize, records, bits, noise_key=key)
         elif error_bound is not None:
             records, plane_ends = _ops.quantize_within(piece.contiguous(), float(error_bound))
             packed._add_piece(_ops.dequantize, records, plane_ends)

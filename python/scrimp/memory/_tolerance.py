@@ -35,11 +35,13 @@ _LAYERS = _in_each_dimension("conv conv_transpose") | _names("linear convolution
 # Beside their data, these save statistics or broadcast factors.
 _SCALING = _names("mul multiply batch_norm layer_norm group_norm instance_norm rms_norm")
 _POOLS = _in_each_dimension("max_pool avg_pool adaptive_max_pool adaptive_avg_pool")
-# The backward is linear or smooth in what is saved, or reads only its shape or where it is zero.
-_SMOOTH = _names(
+_PRODUCTS = _names(
     "matmul rmatmul mm bmm mv dot addmm addmv addbmm baddbmm einsum tensordot outer bilinear "
-    "addcmul lerp square relu gelu silu mish elu selu celu softplus glu sigmoid tanh exp erf sin "
-    "cos pad"
+    "addcmul"
+)
+# The backward is smooth in what is saved, or reads only its shape or where it is zero.
+_SMOOTH = _names(
+    "lerp square relu gelu silu mish elu selu celu softplus glu sigmoid tanh exp erf sin cos pad"
 )
 # Coarse rounding would bias these: they have a kink, or compound or exponentiate their errors.
 _DELICATE = _names(
@@ -48,7 +50,7 @@ _DELICATE = _names(
     "rnn_tanh_cell rnn_relu_cell"
 )
 _TOLERANCES = {
-    **dict.fromkeys(_LAYERS | _SCALING | _POOLS | _SMOOTH, Tolerance.ANY),
+    **dict.fromkeys(_LAYERS | _SCALING | _PRODUCTS | _POOLS | _SMOOTH, Tolerance.ANY),
     **dict.fromkeys(_DELICATE, Tolerance.LITTLE),
 }
 
@@ -66,6 +68,11 @@ class Call:
         """The same for a function, a method, an operator and their in-place forms."""
         name: str = getattr(self.function, "__name__", "").partition(".")[0]
         return name.strip("_").removesuffix("_with_indices")
+
+    @property
+    def takes_any_values(self) -> bool:
+        """Whether its backward is indifferent to the sign and range of what it saves."""
+        return self.name in _LAYERS or self.name in _SCALING or self.name in _PRODUCTS
 
     def argument(self, position: int, keyword: str) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword)
