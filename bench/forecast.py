@@ -1,4 +1,4 @@
-"""`will_it_pay`'s forecast for Seide et al.'s speech network, against the steps themselves."""
+"""`will_it_pay`'s forecast for a network like Seide et al.'s, against the steps themselves."""
 
 import argparse
 import dataclasses
@@ -33,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rates", nargs="+", default=rates, help="of each rank's own link")
     parser.add_argument("--ranks", type=positive, default=2, help="two of them make the forecast")
     parser.add_argument("--rows", type=positive, default=256, help="of each rank's batch")
+    parser.add_argument("--width", type=positive, default=1024, help="the paper's is 2048")
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--contenders", nargs="+", choices=_CONTENDERS, default=list(_CONTENDERS))
+    parser.add_argument("--contenders", nargs="*", choices=_CONTENDERS, default=list(_CONTENDERS))
     parser.add_argument("--table", type=positive, metavar="ROWS", help="print it for this batch")
 
 
@@ -52,10 +53,12 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     return rows
 
 
-def _forecast(device: torch.device, rows: int, pair: dist.ProcessGroup) -> Forecast:
-    model = perceptron(PAPER_WIDTHS, nn.Sigmoid).to(device)
-    x = torch.randn(rows, PAPER_WIDTHS[0], device=device)
-    y = torch.randint(PAPER_WIDTHS[-1], (rows,), device=device)
+def _forecast(
+    device: torch.device, widths: tuple[int, ...], rows: int, pair: dist.ProcessGroup
+) -> Forecast:
+    model = perceptron(widths, nn.Sigmoid).to(device)
+    x = torch.randn(rows, widths[0], device=device)
+    y = torch.randint(widths[-1], (rows,), device=device)
 
     def backward(batch: tuple[Tensor, Tensor]) -> None:
         torch.autograd.backward(nn.functional.cross_entropy(model(batch[0]), batch[1]))
@@ -65,16 +68,17 @@ def _forecast(device: torch.device, rows: int, pair: dist.ProcessGroup) -> Forec
 
 
 def _compare(device: torch.device, arguments: argparse.Namespace) -> list[Row]:
+    widths = (PAPER_WIDTHS[0], *[arguments.width] * (len(PAPER_WIDTHS) - 2), PAPER_WIDTHS[-1])
     pair, made = dist.new_group([0, 1]), []
     if dist.get_rank() < 2:
-        took = seconds(lambda: made.append(_forecast(device, arguments.rows, pair)), device)
+        took = seconds(lambda: made.append(_forecast(device, widths, arguments.rows, pair)), device)
     if dist.get_rank() == 0:
         shown = dataclasses.replace(made[0], batch_size=arguments.table or made[0].batch_size)
         print(f"{shown}\n" * bool(arguments.table) + f"It took {took:.0f} s.", file=sys.stderr)
     rows: list[Row] = []
     for name in arguments.contenders:
         is_delayed = "double_buffer" in _CONTENDERS[name]
-        steps = link.warmed_up_steps(name, device, arguments.rows, warm_up=2 + is_delayed)
+        steps = link.warmed_up_steps(name, device, arguments.rows, 2 + is_delayed, widths)
         measured = _steady_step(steps, device, arguments.rounds, is_delayed)
         del steps
         if dist.get_rank() == 0:

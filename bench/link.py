@@ -63,10 +63,12 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     return on_ranks(_measure, arguments.ranks, arguments.device, names, *sizes)
 
 
-def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+def _build(
+    name: str, device: torch.device, widths: tuple[int, ...]
+) -> tuple[nn.Module, torch.optim.Optimizer]:
     """Every contender gets the same fused Adagrad with momentum."""
     torch.manual_seed(0)
-    model: nn.Module = perceptron(PAPER_WIDTHS, nn.Sigmoid).to(device)
+    model: nn.Module = perceptron(widths, nn.Sigmoid).to(device)
     if name in _SHARDED:
         return model, ShardedOptimizer(
             model.parameters(), scrimp.optim.Adagrad, lr=_LR, momentum=_MOMENTUM, **_SHARDED[name]
@@ -88,13 +90,17 @@ def _build(name: str, device: torch.device) -> tuple[nn.Module, torch.optim.Opti
 
 
 def warmed_up_steps(
-    name: str, device: torch.device, rows: int, warm_up: int = _WARM_UP_STEPS
+    name: str,
+    device: torch.device,
+    rows: int,
+    warm_up: int = _WARM_UP_STEPS,
+    widths: tuple[int, ...] = PAPER_WIDTHS,
 ) -> Callable[[int], list[float]]:
     """A function that takes some steps, and returns when all ranks have applied them."""
-    model, optimizer = _build(name, device)
+    model, optimizer = _build(name, device, widths)
     torch.manual_seed(dist.get_rank())
-    x = torch.randn(rows, PAPER_WIDTHS[0], device=device)
-    y = torch.randint(PAPER_WIDTHS[-1], (rows,), device=device)
+    x = torch.randn(rows, widths[0], device=device)
+    y = torch.randint(widths[-1], (rows,), device=device)
 
     def step() -> float:
         optimizer.zero_grad()

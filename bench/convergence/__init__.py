@@ -5,7 +5,7 @@ import importlib.util
 import statistics
 from pathlib import Path
 
-from bench.convergence import finetune, images, optimizers, words
+from bench.convergence import batches, finetune, images, optimizers, words
 from bench.convergence.runs import Result, Settings
 from bench.data import FASHION_MNIST
 from scrimp.bench.report import Row, positive
@@ -13,7 +13,9 @@ from scrimp.bench.report import Row, positive
 _SUITES = {
     "mlp": images.mlp,
     "convnet": images.convnet,
+    "batch-size": batches.compare,
     "transformer": words.plain,
+    "transformer-fsdp": words.fully_sharded,
     "transformer-clipped": words.clipped,
     "distilgpt2": finetune.distilgpt2,
     "optimizers": optimizers.compare,
@@ -24,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
     parser.add_argument("--seeds", type=positive, default=3, help="distilgpt2 always takes one")
     parser.add_argument("--steps", type=positive, help="by default, each suite's own")
+    parser.add_argument("--runs", nargs="+", default=[], help="of the distributed suites; or all")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="training loss against bytes")
 
 
 def _check_needs(arguments: argparse.Namespace) -> None:
     has_images = any(arguments.fashion_mnist.glob("*-ubyte.gz"))
-    if {"mlp", "convnet"} & set(arguments.suites) and not has_images:
+    if {"mlp", "convnet", "batch-size"} & set(arguments.suites) and not has_images:
         raise SystemExit(
             f"{arguments.fashion_mnist} holds no Fashion-MNIST; install Debian's "
             "dataset-fashion-mnist, or name its folder with --fashion-mnist"
@@ -49,7 +52,13 @@ def _check_needs(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> list[Row]:
     _check_needs(arguments)
-    settings = Settings(arguments.device, arguments.seeds, arguments.steps, arguments.fashion_mnist)
+    settings = Settings(
+        arguments.device,
+        arguments.seeds,
+        arguments.steps,
+        arguments.fashion_mnist,
+        tuple(arguments.runs),
+    )
     results = {suite: _SUITES[suite](settings) for suite in arguments.suites}
     if arguments.plot:
         _plot(
@@ -72,10 +81,16 @@ def _rows(suite: str, runs: dict[str, list[Result]]) -> list[Row]:
             if is_accuracy
             else f"{mean / first - 1:+.2%}",
             "MB sent by a rank": runs[name][0]["bytes"] / 1e6 or None,
+            **_exchanges(runs[name]),
             "seeds": " ".join(f"{result['score']:.4g}" for result in runs[name]),
         }
         for name, mean in means.items()
     ]
+
+
+def _exchanges(seeds: list[Result]) -> Row:
+    counts = [str(result["exchanges"]) for result in seeds if result["exchanges"]]
+    return {"exchanges": " ".join(counts)} if counts else {}
 
 
 def _plot(results: dict[str, dict[str, list[Result]]], path: Path) -> None:
@@ -85,9 +100,9 @@ def _plot(results: dict[str, dict[str, list[Result]]], path: Path) -> None:
     for number, (suite, runs) in enumerate(results.items(), 1):
         axes = figure.add_subplot(1, len(results), number)
         for name, seeds in runs.items():
-            losses = [
-                statistics.mean(point) for point in zip(*(r["curve"] for r in seeds), strict=True)
-            ]
+            # Seeds that chose different batch sizes may differ by a point.
+            curves = zip(*(r["curve"] for r in seeds), strict=False)
+            losses = [statistics.mean(point) for point in curves]
             sent = [seeds[0]["bytes"] / 1e6 * (i + 1) / len(losses) for i in range(len(losses))]
             axes.semilogx(sent, losses, label=name)
         axes.set(title=suite, xlabel="MB sent by a rank", ylabel="training loss")

@@ -18,10 +18,11 @@ from scrimp.distributed import ShardedOptimizer
 _EXCHANGES: dict[str, dict[str, Any]] = {
     "Exact": {"codec": Exact()},
     "default": {},
+    "default, double buffer": {"double_buffer": True},
     "OneBit": {"codec": OneBit()},
     "OneBit, no residual": {"codec": OneBit(), "error_feedback": False},
 }
-_load = functools.cache(load_fashion_mnist)
+load = functools.cache(load_fashion_mnist)
 
 
 def mlp(settings: Settings) -> dict[str, list[Result]]:
@@ -57,7 +58,7 @@ def _train(
     device: torch.device,
     rows: int,
 ) -> Result:
-    images, labels = (t.to(device) for t in _load(settings.fashion_mnist, "train"))
+    images, labels = (t.to(device) for t in load(settings.fashion_mnist, "train"))
     steps, losses = settings.steps or 1000, []
     schedule = warm_up_and_decay(optimizer, steps)
     for _ in range(steps):
@@ -68,8 +69,9 @@ def _train(
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
+    optimizer.flush()
     require_identical_replicas(model)
-    images, labels = (t.to(device) for t in _load(settings.fashion_mnist, "t10k"))
+    images, labels = (t.to(device) for t in load(settings.fashion_mnist, "t10k"))
     with torch.no_grad():
         guesses = torch.cat([model(part).argmax(1) for part in images.split(500)])
     return result(

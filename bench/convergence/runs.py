@@ -21,22 +21,25 @@ class Settings:
     seeds: int
     steps: int | None
     fashion_mnist: Path
+    runs: tuple[str, ...] = ()
+    """If any, only these."""
 
 
 class Result(TypedDict):
     score: float
     bytes: float
     curve: list[float]
+    exchanges: int | None
 
 
 Train = Callable[[torch.device, Settings, str, int], Result]
 """Takes a rank's device, the settings, the run's name and the seed."""
 
 
-def result(score: float, sent: float, losses: list[float]) -> Result:
+def result(score: float, sent: float, losses: list[float], exchanges: int | None = None) -> Result:
     span = max(1, len(losses) // _POINTS)
     curve = [statistics.mean(losses[i : i + span]) for i in range(0, len(losses), span)]
-    return {"score": score, "bytes": sent, "curve": curve}
+    return {"score": score, "bytes": sent, "curve": curve, "exchanges": exchanges}
 
 
 def _each(
@@ -54,4 +57,8 @@ def _each(
 def on_each_seed(
     train: Train, settings: Settings, names: Iterable[str], ranks: int = 4
 ) -> dict[str, list[Result]]:
-    return on_ranks(_each, ranks, settings.device, train, settings, list(names))
+    names = list(names)
+    chosen = [name for name in names if name in settings.runs or not settings.runs]
+    if not chosen:
+        raise SystemExit(f"a suite has none of the runs {list(settings.runs)}; choose from {names}")
+    return on_ranks(_each, ranks, settings.device, train, settings, chosen)

@@ -44,6 +44,7 @@ def test_the_rate_climbs_to_the_linear_rule_beside_any_scheduler():
 def bowl(rate, **options):
     """Gradient descent on w², which diverges once the scaled rate passes 1."""
     model = nn.Linear(1, 1, bias=False)
+    model.register_buffer("expanded", torch.ones(1).expand(3))
     nn.init.ones_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=rate)
 
@@ -111,6 +112,9 @@ def test_bad_input_is_named():
         AutoBatchSize(model, scrimp.optim.SGD(model.parameters(), step_in_backward=True), 4)
 
 
+DDP = {"ddp": {}, "unused": {"find_unused_parameters": True}, "static": {"static_graph": True}}
+
+
 def build(kind):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.1), nn.Linear(64, 1))
@@ -119,7 +123,7 @@ def build(kind):
     if kind == "fsdp":
         compress_fsdp(fully_shard(model))
     else:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True, **DDP[kind])
         compress(model)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
 
@@ -148,7 +152,7 @@ def interrupted_run(kind, searches):
 
     data = torch.randn(24, 8)
     for step in range(4):
-        if searches and step in (0, 2):
+        if searches and step in (0, 3):
             gradients = [(p, p.grad, p.grad.clone()) for p in model.parameters() if step]
             assert auto.search(backward, data, update=update, evaluate=evaluate) == 4
             assert [trial.steps for trial in auto.trials] == [6, 4, 3]
@@ -191,7 +195,7 @@ def spoil_the_gradient(loss):
 
 
 def across_ranks(device):
-    for kind in ({}, {"overlap": True}, {"double_buffer": True}, "ddp", "fsdp"):
+    for kind in ({}, {"overlap": True}, {"double_buffer": True}, *DDP, "fsdp"):
         assert_equal(interrupted_run(kind, True), interrupted_run(kind, False))
 
     results = []

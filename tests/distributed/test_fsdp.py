@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
@@ -172,6 +173,7 @@ def checkpoints_and_refusals(device):
     replicated = init_device_mesh("cpu", (2, 1), mesh_dim_names=("nodes", "shard"))
     for model, options, message in [
         (divided.network(), {}, "call fully_shard"),
+        (replicate(divided.network()), {}, "is replicated"),
         (models[0], {}, "compressed already"),
         (sharded_network(replicated), {}, r"mesh of shape \(2, 1\).*give ShardedOptimizer"),
         (sharded_network(), {"warmup_steps": rank - 1}, "warmup_steps is -1"),

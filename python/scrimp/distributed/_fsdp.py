@@ -93,7 +93,12 @@ def _check_unit(name: str, mesh: Any, first: Any, *, is_taken: bool, module: Any
 
 
 def _check_member(member: Scattered) -> None:
-    param = member.source.sharded
+    param: Any = member.source.sharded
+    if all(placement.is_replicate() for placement in param.placements):
+        raise ValueError(
+            f"parameter {member.number} is replicated, so it is never reduce-scattered; use "
+            "fully_shard, or ShardedOptimizer on a plain model"
+        )
     if param.requires_grad and param.dtype not in _ops.FLOAT_TYPES:
         raise TypeError(
             f"parameter {member.number} has dtype {param.dtype}; convert it to float32, bfloat16 "

@@ -24,6 +24,7 @@ class Snapshot:
         self._model = model
         _reshard(model)
         self._modes = [(module, module.training) for module in model.modules()]
+        self._syncs = [(w, w.require_forward_param_sync) for w in wrappers_in(model)]
         # A module may replace a buffer, and not only write to it.
         self._buffers = [
             (module, name, buffer)
@@ -42,6 +43,8 @@ class Snapshot:
         _reshard(self._model)
         for module, is_training in self._modes:
             module.training = is_training
+        for wrapper, syncs in self._syncs:
+            wrapper.require_forward_param_sync = syncs
         for module, name, buffer in self._buffers:
             setattr(module, name, buffer)
         for restore in self._restorers:
@@ -49,7 +52,7 @@ class Snapshot:
         # After the optimizer, which may have had a thread reading the weights.
         with torch.no_grad():
             for tensor, value in self._values:
-                local_part(tensor).copy_(value)
+                _put_back(local_part(tensor), value)
         for param, gradient in self._gradients:
             param.grad = gradient
 
@@ -60,11 +63,9 @@ def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
 
 @contextmanager
 def without_ddp(model: nn.Module) -> Iterator[None]:
-    """The model's wrappers send neither gradients nor buffers, and afterwards go on as before."""
+    """The model's wrappers send neither gradients nor buffers. A snapshot undoes the latter."""
     with ExitStack() as stack:
         for wrapper in wrappers_in(model):
-            name = "require_forward_param_sync"
-            stack.callback(setattr, wrapper, name, wrapper.require_forward_param_sync)
             wrapper.require_forward_param_sync = False
             stack.enter_context(wrapper.no_sync())
         yield
@@ -77,6 +78,16 @@ def require_restorable(held: Any) -> None:
             f"cannot restore a {type(held).__name__}; pass torch.Generators, and objects with "
             "state_dict() and load_state_dict()"
         )
+
+
+def _put_back(tensor: Tensor, value: Tensor) -> None:
+    if tensor.layout == torch.strided and tensor.shape != value.shape:
+        tensor.resize_(value.shape)
+    # An expanded buffer cannot be written, and so has not been.
+    if tensor.layout != torch.strided or all(
+        stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
+        tensor.copy_(value)
 
 
 def _restorer(held: Any) -> Callable[[], object]:
