@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import statistics
-import sys
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rates", nargs="+", default=rates, help="of each rank's own link")
     parser.add_argument("--ranks", type=positive, default=2, help="two of them make the forecast")
     parser.add_argument("--rows", type=positive, default=256, help="of each rank's batch")
-    parser.add_argument("--width", type=positive, default=1024, help="the paper's is 2048")
-    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--width", type=positive, default=512, help="the paper's is 2048")
+    parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--contenders", nargs="*", choices=_CONTENDERS, default=list(_CONTENDERS))
     parser.add_argument("--table", type=positive, metavar="ROWS", help="print it for this batch")
 
@@ -68,37 +68,47 @@ def _forecast(
 
 
 def _compare(device: torch.device, arguments: argparse.Namespace) -> list[Row]:
+    """Forecasts and steps take turns, so that a machine whose speed drifts treats them alike."""
     widths = (PAPER_WIDTHS[0], *[arguments.width] * (len(PAPER_WIDTHS) - 2), PAPER_WIDTHS[-1])
-    pair, made = dist.new_group([0, 1]), []
-    if dist.get_rank() < 2:
-        took = seconds(lambda: made.append(_forecast(device, widths, arguments.rows, pair)), device)
-    if dist.get_rank() == 0:
-        shown = dataclasses.replace(made[0], batch_size=arguments.table or made[0].batch_size)
-        print(f"{shown}\n" * bool(arguments.table) + f"It took {took:.0f} s.", file=sys.stderr)
+    pair, forecasts = dist.new_group([0, 1]), []
+    runs = {
+        n: link.warmed_up_steps(n, device, arguments.rows, widths) for n in arguments.contenders
+    }
+    measured: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(arguments.rounds):
+        start = time.perf_counter()
+        if dist.get_rank() < 2:
+            forecasts.append(_forecast(device, widths, arguments.rows, pair))
+        dist.barrier()
+        took = time.perf_counter() - start
+        for name, steps in runs.items():
+            measured[name].append(_steady_step(steps, device, "double_buffer" in _CONTENDERS[name]))
+    if dist.get_rank() != 0:
+        return []
+    if arguments.table:
+        print(dataclasses.replace(forecasts[-1], batch_size=arguments.table), end="\n\n")
     rows: list[Row] = []
-    for name in arguments.contenders:
-        is_delayed = "double_buffer" in _CONTENDERS[name]
-        steps = link.warmed_up_steps(name, device, arguments.rows, 2 + is_delayed, widths)
-        measured = _steady_step(steps, device, arguments.rounds, is_delayed)
-        del steps
-        if dist.get_rank() == 0:
-            step = made[0].predict(arguments.ranks, rows=arguments.rows, **_CONTENDERS[name])
-            rows.append(
-                {
-                    "contender": name,
-                    "predicted ms": step.seconds * 1e3,
-                    "measured ms": measured * 1e3,
-                    "error": f"{step.seconds / measured - 1:+.1%}",
-                }
-            )
-    return rows
+    for name, times in measured.items():
+        options = _CONTENDERS[name]
+        told = [
+            f.predict(arguments.ranks, rows=arguments.rows, **options).seconds for f in forecasts
+        ]
+        errors = [guess / actual - 1 for guess, actual in zip(told, times, strict=True)]
+        rows.append(
+            {
+                "contender": name,
+                "predicted ms": statistics.median(told) * 1e3,
+                "measured ms": statistics.median(times) * 1e3,
+                "error": f"{statistics.median(told) / statistics.median(times) - 1:+.1%}",
+                "in each round": " ".join(f"{error:+.0%}" for error in errors),
+                "s to forecast": took,
+            }
+        )
+    return rows or [{"s to forecast": took}]
 
 
-def _steady_step(
-    steps: Callable[[int], object], device: torch.device, rounds: int, is_delayed: bool
-) -> float:
-    def median(count: int) -> float:
-        return statistics.median(seconds(partial(steps, count), device) for _ in range(rounds))
-
+def _steady_step(steps: Callable[[int], object], device: torch.device, is_delayed: bool) -> float:
+    if not is_delayed:
+        return statistics.median(seconds(partial(steps, 1), device) for _ in range(3))
     # The first batch of a double buffer has nothing to overlap with.
-    return (median(4) - median(1)) / 3 if is_delayed else median(1)
+    return (seconds(partial(steps, 5), device) - seconds(partial(steps, 1), device)) / 4

@@ -93,7 +93,6 @@ def warmed_up_steps(
     name: str,
     device: torch.device,
     rows: int,
-    warm_up: int = _WARM_UP_STEPS,
     widths: tuple[int, ...] = PAPER_WIDTHS,
 ) -> Callable[[int], list[float]]:
     """A function that takes some steps, and returns when all ranks have applied them."""
@@ -116,7 +115,7 @@ def warmed_up_steps(
         dist.barrier()
         return losses
 
-    losses = steps(warm_up)
+    losses = steps(_WARM_UP_STEPS)
     if not losses[-1] < losses[0]:
         raise AssertionError(f"{name} is not learning: its losses are {losses}")
     if name != _ALONE:

@@ -167,7 +167,7 @@ def interrupted_run(kind, searches):
 
 def with_a_failing_rank(kind, fail):
     model, optimizer = build(kind)
-    auto = AutoBatchSize(model, optimizer, 4, warmup_steps=1, most_growth=4, margin=10)
+    auto = AutoBatchSize(model, optimizer, 4, warmup_steps=1, most_growth=3, margin=10)
     calls = []
 
     def backward(x):
@@ -178,7 +178,7 @@ def with_a_failing_rank(kind, fail):
         loss.backward()
         return loss
 
-    auto.search(backward, torch.randn(132, 8))
+    auto.search(backward, torch.randn(24, 8))
     optimizer.zero_grad()
     model(torch.randn(6, 8)).sum().backward()
     optimizer.step()
@@ -195,7 +195,7 @@ def spoil_the_gradient(loss):
 
 
 def across_ranks(device):
-    for kind in ({}, {"overlap": True}, {"double_buffer": True}, *DDP, "fsdp"):
+    for kind in ({}, {"overlap": True}, {"double_buffer": True}, "ddp", "unused", "fsdp"):
         assert_equal(interrupted_run(kind, True), interrupted_run(kind, False))
 
     results = []
@@ -207,6 +207,8 @@ def across_ranks(device):
         ):
             results.append(with_a_failing_rank(kind, fail))
             assert results[-1][0] == 6 and results[-1][1][-1] == (8, torch.inf, failure)
+    with pytest.raises(ValueError, match="static_graph=True"):
+        with_a_failing_rank("static", None)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
         with_a_failing_rank({}, lambda loss: 1 / 0)
 

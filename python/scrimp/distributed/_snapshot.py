@@ -66,6 +66,11 @@ def without_ddp(model: nn.Module) -> Iterator[None]:
     """The model's wrappers send neither gradients nor buffers. A snapshot undoes the latter."""
     with ExitStack() as stack:
         for wrapper in wrappers_in(model):
+            if wrapper.static_graph:
+                raise ValueError(
+                    "a wrapper with static_graph=True cannot hold its first gradients back; build "
+                    "it without that"
+                )
             wrapper.require_forward_param_sync = False
             stack.enter_context(wrapper.no_sync())
         yield
