@@ -44,6 +44,7 @@ def test_the_rate_climbs_to_the_linear_rule_beside_any_scheduler():
 def bowl(rate, **options):
     """Gradient descent on w², which diverges once the scaled rate passes 1."""
     model = nn.Linear(1, 1, bias=False)
+    model.register_buffer("expanded", torch.ones(1).expand(3))
     nn.init.ones_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=rate)
 
@@ -111,6 +112,9 @@ def test_bad_input_is_named():
         AutoBatchSize(model, scrimp.optim.SGD(model.parameters(), step_in_backward=True), 4)
 
 
+DDP = {"ddp": {}, "unused": {"find_unused_parameters": True}, "static": {"static_graph": True}}
+
+
 def build(kind):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.1), nn.Linear(64, 1))
@@ -119,7 +123,7 @@ def build(kind):
     if kind == "fsdp":
         compress_fsdp(fully_shard(model))
     else:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True, **DDP[kind])
         compress(model)
     return model, torch.optim.AdamW(model.parameters(), lr=1e-3)
 
@@ -148,7 +152,7 @@ def interrupted_run(kind, searches):
 
     data = torch.randn(24, 8)
     for step in range(4):
-        if searches and step in (0, 2):
+        if searches and step in (0, 3):
             gradients = [(p, p.grad, p.grad.clone()) for p in model.parameters() if step]
             assert auto.search(backward, data, update=update, evaluate=evaluate) == 4
             assert [trial.steps for trial in auto.trials] == [6, 4, 3]
@@ -163,7 +167,7 @@ def interrupted_run(kind, searches):
 
 def with_a_failing_rank(kind, fail):
     model, optimizer = build(kind)
-    auto = AutoBatchSize(model, optimizer, 4, warmup_steps=1, most_growth=4, margin=10)
+    auto = AutoBatchSize(model, optimizer, 4, warmup_steps=1, most_growth=3, margin=10)
     calls = []
 
     def backward(x):
@@ -174,7 +178,7 @@ def with_a_failing_rank(kind, fail):
         loss.backward()
         return loss
 
-    auto.search(backward, torch.randn(132, 8))
+    auto.search(backward, torch.randn(24, 8))
     optimizer.zero_grad()
     model(torch.randn(6, 8)).sum().backward()
     optimizer.step()
@@ -191,7 +195,7 @@ def spoil_the_gradient(loss):
 
 
 def across_ranks(device):
-    for kind in ({}, {"overlap": True}, {"double_buffer": True}, "ddp", "fsdp"):
+    for kind in ({}, {"overlap": True}, {"double_buffer": True}, "ddp", "unused", "fsdp"):
         assert_equal(interrupted_run(kind, True), interrupted_run(kind, False))
 
     results = []
@@ -203,6 +207,8 @@ def across_ranks(device):
         ):
             results.append(with_a_failing_rank(kind, fail))
             assert results[-1][0] == 6 and results[-1][1][-1] == (8, torch.inf, failure)
+    with pytest.raises(ValueError, match="static_graph=True"):
+        with_a_failing_rank("static", None)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
         with_a_failing_rank({}, lambda loss: 1 / 0)
 
