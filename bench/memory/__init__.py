@@ -2,10 +2,10 @@
 
 import argparse
 
-from bench.memory import capped, lossy, optimizers, swap
+from bench.memory import budget, capped, lossy, optimizers, swap
 from scrimp.bench.report import Row, add_directory_argument
 
-_SUITES = {"optimizers": optimizers, "lossy": lossy, "swap": swap, "capped": capped}
+_SUITES = {"optimizers": optimizers, "lossy": lossy, "swap": swap, "capped": capped, "budget": budget}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,8 @@
 """The models that budgets are measured on, each with the blocks that users would checkpoint."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ class Workload:
 
     def step(self) -> None:
         self.loss(self.model).backward()
+
+    def twin(self) -> "Workload":
+        """Shares the weights and their gradients, so that contenders can take turns."""
+        shared: dict[int, Any] = {id(param): param for param in self.model.parameters()}
+        return replace(self, model=copy.deepcopy(self.model, shared))
 
 
 def _named(name: str) -> Callable[[nn.Module], bool]:
@@ -40,10 +46,10 @@ def resnet50(device: torch.device, batch: int = 16) -> Workload:
     )
 
 
-def bert(device: torch.device, batch: int = 8) -> Workload:
+def bert(device: torch.device, batch: int = 8, length: int = 128, **sizes: int) -> Workload:
     library = _transformers()
-    model = library.BertForSequenceClassification(library.BertConfig())
-    tokens = torch.randint(30000, (batch, 128), device=device)
+    model = library.BertForSequenceClassification(library.BertConfig(**sizes))
+    tokens = torch.randint(model.config.vocab_size, (batch, length), device=device)
     labels = torch.randint(2, (batch,), device=device)
     return Workload(
         model.to(device).train(),
@@ -63,22 +69,20 @@ def gpt2(device: torch.device, batch: int = 2) -> Workload:
     )
 
 
+def small_bert(device: torch.device) -> Workload:
+    return bert(device, hidden_size=256, num_attention_heads=4, intermediate_size=1024, vocab_size=2000)
+
+
+class _MeanSquare(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.square().mean()
+
+
 def chain(device: torch.device, batch: int = 4096, width: int = 128, depth: int = 256) -> Workload:
     blocks = [nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)]
     for block in blocks:
         # Gradients that vanish would turn denormal, and slow every contender.
         nn.init.orthogonal_(block.get_parameter("0.weight"), 1.1)
     x = torch.randn(batch, width, device=device)
-    return Workload(
-        nn.Sequential(*blocks).to(device),
-        lambda model: model(x).square().mean(),
-        blocks.__contains__,
-    )
-
-
-WORKLOADS: dict[str, Callable[..., Workload]] = {
-    "resnet50": resnet50,
-    "bert": bert,
-    "gpt2": gpt2,
-    "chain": chain,
-}
+    model = nn.Sequential(*blocks, _MeanSquare())
+    return Workload(model.to(device), lambda model: model(x), lambda module: False)

@@ -93,7 +93,7 @@ def find_course(
             return None
         graph = trace.graph(situation, stages, budget, caution)
         if usable < 1 and situation.present is None and graph.unplanned_peak() > room:
-            loss = min(LOSS_COPIES * trace.output_bytes(), budget // 8)
+            loss = min(LOSS_COPIES * trace.output_bytes(), budget // 3)
             stages[0] = stages[0]._replace(extra=max(stages[0].extra, loss - stages[0].base))
             graph = trace.graph(situation, stages, budget, caution)
         result = graph.search(room, effort)
