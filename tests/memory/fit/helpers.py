@@ -53,6 +53,8 @@ def state_of(model):
 def assert_exact(case, budget, *, steps=3, run=Case.step, **options):
     """Each step has to leave the model and the random state as its plain twin's does."""
     twin = copy.deepcopy(case.model)
+    for param, copied in zip(case.model.parameters(), twin.parameters(), strict=True):
+        copied.grad = copy.deepcopy(param.grad)
     plan = memory.fit(case.model, budget, **options)
     for number in range(steps):
         outcomes = []

@@ -121,7 +121,7 @@ class _HalveInPlace(torch.autograd.Function):
         return gradient / 2
 
 
-class _HalvedSine(torch.autograd.Function):
+class HalvedSine(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         _halve_by_address(result := x.sin())
@@ -151,7 +151,7 @@ def _times_a_half(x):
 
 @listed
 def hidden_kernels():
-    kernels = _CubeInNumpy.apply, _HalveInPlace.apply, _HalvedSine.apply, _times_a_half
+    kernels = _CubeInNumpy.apply, _HalveInPlace.apply, HalvedSine.apply, _times_a_half
     stages = (
         Repeated(lambda x, layer, f=f: f(layer(x)).view_as(x).sin().cos().sin().cos(), 2)
         for f in kernels

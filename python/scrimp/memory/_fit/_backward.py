@@ -120,7 +120,7 @@ class Backward:
         if is_first:
             if not (pinned <= trace.pinned and elsewhere <= trace.held_elsewhere):
                 course = None
-            trace.pinned, trace.held_elsewhere = trace.pinned | pinned, elsewhere
+            trace.pinned, trace.held_elsewhere = trace.pinned - changed | pinned, elsewhere
         if course is None:
             for index in changed:
                 tape.held.pop(index, None)

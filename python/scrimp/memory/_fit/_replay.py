@@ -27,31 +27,13 @@ def replay(
 ) -> dict[int, UntypedStorage]:
     """The op's values. Only with `in_place` may it change an input."""
     assert op.traits is not None
-    made = {}
-    targets: dict[int, UntypedStorage] = {}
+    made, operands = {}, {index: inputs[index] for index in op.inputs}
     for index, position in op.outputs:
         if position == WRITTEN:
             old = tape.values[index].overwrites
-            made[index] = targets[old] = inputs[old] if in_place else inputs[old].clone()
-
-    def build(argument: Any) -> Any:
-        kind = type(argument)
-        if kind is View:
-            index = argument[0]
-            if index >= 0:
-                return argument.over(targets[index] if index in targets else inputs[index])
-            if tape.outsiders[~index].is_changed():
-                raise changed_input(op, argument[2])
-            return argument.over(tape.outsiders[~index].storage)
-        if kind is Whole:
-            if _torch_private.version(argument.tensor) != argument.version:
-                raise changed_input(op, argument.tensor.shape)
-            return argument.tensor.detach()
-        if kind is Statistic:
-            return argument.tensor.clone()
-        return [build(item) for item in argument] if kind is list else argument
-
-    args, kwargs = build(op.args), {name: build(value) for name, value in op.kwargs.items()}
+            made[index] = operands[old] = inputs[old] if in_place else inputs[old].clone()
+    args = _build(op.args, tape, op, operands)
+    kwargs = {name: _build(value, tape, op, operands) for name, value in op.kwargs.items()}
     generator = op.generator
     if generator is not None:
         state = generator.get_state()
@@ -69,7 +51,25 @@ def replay(
     return made
 
 
-def changed_input(op: Op, shape: torch.Size) -> RuntimeError:
+def _build(argument: Any, tape: Tape, op: Op, operands: Mapping[int, UntypedStorage]) -> Any:
+    kind = type(argument)
+    if kind is View:
+        index = argument[0]
+        if index >= 0:
+            return argument.over(operands[index])
+        if tape.outsiders[~index].is_changed():
+            raise _changed_input(op, argument[2])
+        return argument.over(tape.outsiders[~index].storage)
+    if kind is Whole:
+        if _torch_private.version(argument.tensor) != argument.version:
+            raise _changed_input(op, argument.tensor.shape)
+        return argument.tensor.detach()
+    if kind is Statistic:
+        return argument.tensor.clone()
+    return [_build(item, tape, op, operands) for item in argument] if kind is list else argument
+
+
+def _changed_input(op: Op, shape: torch.Size) -> RuntimeError:
     assert op.traits is not None
     return RuntimeError(
         f"a tensor of shape {tuple(shape)} has been modified by an inplace operation since the "

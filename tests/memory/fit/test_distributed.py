@@ -1,0 +1,48 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import scrimp
+from scrimp import memory
+from tests.memory.fit import zoo
+from tests.memory.fit.helpers import assert_identical, totals
+from tests.support.ranks import on_ranks
+
+
+def _trained(wrapping, budget):
+    torch.manual_seed(0)
+    case = zoo.dropout()
+    model = DistributedDataParallel(case.model) if wrapping == "ddp" else case.model
+    if wrapping == "ddp":
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    else:
+        optimizer = scrimp.distributed.ShardedOptimizer(
+            model.parameters(), scrimp.optim.AdamW, overlap=wrapping == "overlap"
+        )
+    plan = budget and memory.fit(model, budget)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(3):
+        optimizer.zero_grad()
+        case.step(model)
+        optimizer.step()
+    assert not plan or totals(plan)["recomputed"] != "-"
+    return case.model.state_dict()
+
+
+def _work(_):
+    for wrapping in ("ddp", "sharded", "overlap"):
+        assert_identical(_trained(wrapping, "30%"), _trained(wrapping, None))
+
+    sharded, late = fully_shard(zoo.chain(2).model), zoo.chain(2)
+    with pytest.raises(RuntimeError, match="cannot work under FSDP"):
+        memory.fit(sharded, "50%")
+    memory.fit(late.model, "50%")
+    fully_shard(late.model)
+    with pytest.raises(RuntimeError, match="cannot work under FSDP"):
+        late.step()
+
+
+def test_replicas_train_to_the_same_bits_and_fsdp_is_refused():
+    on_ranks(_work, 2)

@@ -1,0 +1,104 @@
+"""Each private name of torch's that `fit` reads has to go on meaning the same."""
+
+import sys
+
+import torch
+from torch import nn
+from torch.overrides import BaseTorchFunctionMode
+
+from scrimp.memory._fit import _private
+
+
+class Counting(_private.LeanMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return _private.kernel(func)(*args, **kwargs)
+
+
+def test_modes():
+    x, outer = torch.ones(2), Counting().__enter__()
+    with Counting() as inner:
+        x.neg()
+        with _private.without_dispatch_modes():
+            x.neg()
+        _private.leave_mode(outer)
+        x.neg()
+    assert (outer.count, inner.count) == (1, 2)
+    assert not hasattr(Counting.__torch_dispatch__, "__wrapped__")
+    assert _private.innermost_function_mode() is None
+    with BaseTorchFunctionMode() as mode:
+        assert _private.innermost_function_mode() is mode
+    with torch.autocast("cpu"), _private.without_autocast():
+        assert (x[None] @ x[:, None]).dtype == torch.float32
+
+
+def test_hooks_and_schemas():
+    assert not _private.innermost_pack_hook()
+    with torch.autograd.graph.saved_tensors_hooks(id, print):
+        assert _private.innermost_pack_hook() is id
+    assert _private.schema(torch.ops.aten.relu_.default).arguments[0].alias_info.is_write
+
+
+def test_storages():
+    x = torch.zeros(4)
+    assert _private.storage_identity(x) == _private.storage_identity(x[1:])
+    assert _private.storage_identity(x) != _private.storage_identity(x.clone())
+    storage, address = x.untyped_storage(), x.data_ptr()
+    _private.mark_untouched(x)
+    assert _private.is_untouched(x[1:])
+    assert x.data_ptr() == address and not _private.is_untouched(x)
+    assert not _private.is_only_holder(storage)
+    del x
+    assert _private.is_only_holder(storage)
+    assert _private.sparse_bytes(torch.eye(3).to_sparse()) == 3 * (2 * 8 + 4)
+    assert _private.has_python_dispatch(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged))
+    assert not _private.has_python_dispatch(torch.ones(1))
+
+
+def test_nodes():
+    seen = {}
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen["forward AD"] = _private.is_forward_ad_enabled()
+            return x.double()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen.update(node=_private.running_node(), keeps=_private.backward_keeps_graph())
+            return gradient
+
+    number = _private.next_sequence_number()
+    y = Probe.apply(torch.ones(3, requires_grad=True))
+    assert isinstance(y.grad_fn, _private.CustomNode) and _private.is_forward_ad_enabled()
+    assert _private.sequence_number(y.grad_fn) == number == _private.next_sequence_number() - 1
+    [metadata] = _private.gradient_metadata(y.grad_fn)
+    assert (list(metadata.shape), metadata.dtype, metadata.device) == ([3], y.dtype, y.device)
+    assert not metadata.is_nested_tensor
+    for keeps in (True, False):
+        y.sum().backward(retain_graph=keeps)
+        assert seen == {"forward AD": False, "node": y.grad_fn, "keeps": keeps}
+
+
+def test_modules():
+    module, frames = nn.Identity(), []
+    module.register_forward_hook(lambda *_: frames.extend(map(sys._getframe, range(4))))
+    module(1)
+    assert sum(map(_private.is_module_call, frames)) == 1
+    assert not _private.is_compiled(module)
+    assert _private.is_compiled(torch.compile(module, backend="eager"))
+    module.compile(backend="eager")
+    assert _private.is_compiled(module)
+
+
+def test_counting_allocations():
+    assert not _private.is_profiling()
+    _private.start_counting_allocations()
+    assert _private.is_profiling()
+    torch.empty(1000, dtype=torch.uint8)
+    assert _private.stop_counting_allocations() == [1000, -1000]
+    with torch.profiler.profile():
+        assert _private.is_profiling()
