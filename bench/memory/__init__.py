@@ -5,7 +5,13 @@ import argparse
 from bench.memory import budget, capped, lossy, optimizers, swap
 from scrimp.bench.report import Row, add_directory_argument
 
-_SUITES = {"optimizers": optimizers, "lossy": lossy, "swap": swap, "capped": capped, "budget": budget}
+_SUITES = {
+    "optimizers": optimizers,
+    "lossy": lossy,
+    "swap": swap,
+    "capped": capped,
+    "budget": budget,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -70,7 +70,9 @@ def gpt2(device: torch.device, batch: int = 2) -> Workload:
 
 
 def small_bert(device: torch.device) -> Workload:
-    return bert(device, hidden_size=256, num_attention_heads=4, intermediate_size=1024, vocab_size=2000)
+    return bert(
+        device, hidden_size=256, num_attention_heads=4, intermediate_size=1024, vocab_size=2000
+    )
 
 
 class _MeanSquare(nn.Module):

@@ -23,7 +23,9 @@ def _shares_of_budget(device):
         plain = peak_rise(case.step, device)
         for budget in (int(share * plain), f"{share:.0%}"):
             memory.fit(case.model, budget)
-            shares[name, budget] = max(peak_rise(case.step, device) for _ in range(2)) / plain / share
+            shares[name, budget] = (
+                max(peak_rise(case.step, device) for _ in range(2)) / plain / share
+            )
     return shares
 
 

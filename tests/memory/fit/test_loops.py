@@ -38,7 +38,9 @@ def _retained(case, model, number):
 
 
 def _penalty(case, model, number):
-    gradients = torch.autograd.grad(case.loss(model, number), [*model.parameters()], create_graph=True)
+    gradients = torch.autograd.grad(
+        case.loss(model, number), [*model.parameters()], create_graph=True
+    )
     sum(gradient.square().sum() for gradient in gradients).backward()
     return gradients
 
@@ -176,7 +178,9 @@ def test_shapes_may_change_between_steps():
 
 
 def test_new_gradients_count():
-    case = zoo.on_rows(zoo.Repeated(lambda x, layer: layer(x).tanh().sin(), 16, 256), shape=(128, 256))
+    case = zoo.on_rows(
+        zoo.Repeated(lambda x, layer: layer(x).tanh().sin(), 16, 256), shape=(128, 256)
+    )
     gradients = sum(param.nbytes for param in case.model.parameters())
     memory.fit(case.model, budget := gradients + (600 << 10))
     for _ in range(2):

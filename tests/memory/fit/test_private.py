@@ -53,7 +53,9 @@ def test_storages():
     del x
     assert _private.is_only_holder(storage)
     assert _private.sparse_bytes(torch.eye(3).to_sparse()) == 3 * (2 * 8 + 4)
-    assert _private.has_python_dispatch(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged))
+    assert _private.has_python_dispatch(
+        torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
+    )
     assert not _private.has_python_dispatch(torch.ones(1))
 
 

@@ -79,7 +79,9 @@ def test_the_lowest_peak_that_an_error_names_is_reachable_and_nearly_the_lowest(
     case = zoo.CASES[name]()
     case.step()
     memory.fit(case.model, "1KiB")
-    with pytest.raises(memory.BudgetError, match=r"1.00 KiB cannot be met.*set by .* in ") as raised:
+    with pytest.raises(
+        memory.BudgetError, match=r"1.00 KiB cannot be met.*set by .* in "
+    ) as raised:
         case.loss(case.model, 0)
     lowest = raised.value.lowest
     memory.fit(case.model, lowest)

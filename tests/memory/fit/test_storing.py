@@ -70,7 +70,9 @@ class _Spy(torch.autograd.Function):
 @pytest.mark.parametrize(("compress", "bound"), [({"error_bound": 0.02}, 0.02), (8, 0.04)])
 def test_loss_is_bounded_and_never_compounded_by_a_replay(compress, bound):
     errors = []
-    model = zoo.Repeated(lambda x, layer: _Spy.apply(layer(_Spy.apply(x, errors)).sin() * 4, errors))
+    model = zoo.Repeated(
+        lambda x, layer: _Spy.apply(layer(_Spy.apply(x, errors)).sin() * 4, errors)
+    )
     case = zoo.on_rows(model)
     budget = int(0.5 * plain_peak(case))
     assert max(errors) == 0
@@ -119,7 +121,7 @@ def test_the_report_predicts_the_peak_and_groups_repeated_modules(tmp_path):
     assert "No step has run" in plan.report()
     case.step()
     report = plan.report()
-    assert "0.layers.*.self_attn" in report and len(report.splitlines()) <= 18
+    assert "*.layers.*.self_attn" in report and len(report.splitlines()) <= 18
     words = report.splitlines()[-2].split()
     assert float(words[2]) * 2**20 == pytest.approx(profiled_peak(case.step), rel=0.03)
     assert float(words[-5]) * 2**20 == pytest.approx(plain, rel=0.03)

@@ -269,16 +269,8 @@ class Plan:
         if course is None or not course.is_plain or kind.surprises:
             return recorder.record(Step(setting, limit, course, recorder.hook))
 
-        def on_surprise(saves: int) -> None:
-            """What has been saved so far stays, and the rest of the step gets what is left."""
-            trace = course.trace
-            ops_so_far = trace.saves[saves][0] if saves < len(trace.saves) else len(trace.ops)
-            left = max(1, course.budget - course.forward_live[ops_so_far])
-            step = Step(setting, limit if limit.share else Limit(left), None, recorder.hook)
-            step.is_partial = True
-            recorder.record(step)
-
-        recorder.compare([count for _, _, count in course.trace.saves], on_surprise)
+        counts = [count for _, _, count in course.trace.saves]
+        recorder.compare(counts, partial(Step.late, course, limit, recorder.hook))
 
     def _finish(self, session: _Session, outputs: list[Tensor]) -> None:
         step, kind = session.recorder.stop(), session.kind

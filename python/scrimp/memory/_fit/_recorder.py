@@ -18,11 +18,17 @@ from scrimp.memory._tolerance import CallWatch, Tolerance, tolerance
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _DEEPEST_NESTING = 4
 
+LateStep = Callable[[int, int], Step]
+"""Makes a step for the rest of a forward, given the saves that matched and the bytes of others."""
+
 
 class _TapeMode(_private.LeanMode):
     step: Step | None = None
+    wake: Callable[[], None] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.wake is not None:
+            self.wake()
         traits, step, kwargs = KNOWN.get(id(func)) or learn(func), self.step, kwargs or {}
         if step is None:
             return traits.call(*args, **kwargs)
@@ -58,10 +64,9 @@ class Recorder:
     def __init__(self, is_lossy: bool) -> None:
         self._mode, self._is_listening = _TapeMode(), False
         self._calls = CallWatch() if is_lossy else None
-        self._tolerance = self._judge if is_lossy else None
-        self._expected: Iterator[int] | None = None
-        self._on_surprise: Callable[[int], None] | None = None
-        self._compared = 0
+        self._expected: list[int] = []
+        self._late_step: LateStep | None = None
+        self._matched = self._unexpected_bytes = self._surprised_at = 0
         self.hook = self._pack
         self._entered = ExitStack()
         self._entered.enter_context(torch.autograd.graph.saved_tensors_hooks(self.hook, unpack))
@@ -74,22 +79,23 @@ class Recorder:
 
     @property
     def is_busy(self) -> bool:
-        return self._mode.step is not None or self._expected is not None
+        return self._mode.step is not None or self._late_step is not None
 
-    def record(self, step: Step) -> None:
-        self._mode.step, self._expected = step, None
+    def record(self, step: Step | None) -> None:
+        self._mode.step = step
         if not self._is_listening:
             self._mode.__enter__()
             self._is_listening = True
 
-    def compare(self, counts: list[int], on_surprise: Callable[[int], None]) -> None:
+    def compare(self, counts: list[int], late_step: LateStep) -> None:
         """Keeps no tape for as long as the saved tensors have these element counts."""
-        self._expected, self._on_surprise, self._compared = iter(counts), on_surprise, 0
+        self._expected, self._late_step = counts, late_step
+        self._matched = self._unexpected_bytes = 0
 
     def stop(self) -> Step | None:
         """A mode that stayed on would change the bits of some backward formulas."""
         step, self._mode.step = self._mode.step, None
-        self._expected = self._on_surprise = None
+        self._late_step = self._mode.wake = None
         if self._is_listening:
             self._is_listening = False
             _private.leave_mode(self._mode)
@@ -101,14 +107,26 @@ class Recorder:
         return step
 
     def _pack(self, tensor: Tensor) -> Kept:
-        if self._expected is not None:
-            if next(self._expected, None) == tensor.numel():
-                self._compared += 1
+        if self._late_step is not None:
+            if self._is_listening:
+                self._wake()
+            elif self._expected[self._matched : self._matched + 1] == [tensor.numel()]:
+                self._matched += 1
                 return Kept(tensor)
-            assert self._on_surprise is not None
-            self._on_surprise(self._compared)
+            else:
+                self._surprised_at, self._mode.wake = _private.next_sequence_number(), self._wake
+                self.record(None)
         step = self._mode.step
-        return Kept(tensor) if step is None else step.pack(tensor, self._tolerance)
+        if step is None:
+            self._unexpected_bytes += 0 if tensor.is_leaf else tensor.numel() * tensor.itemsize
+            return Kept(tensor)
+        return step.pack(tensor, self._calls and self._judge)
+
+    def _wake(self) -> None:
+        """Starts a tape at the node after a surprise. Any sooner, it would see inside a kernel."""
+        if self._late_step is not None and _private.next_sequence_number() > self._surprised_at:
+            self._mode.step = self._late_step(self._matched, self._unexpected_bytes)
+            self._late_step = self._mode.wake = None
 
     def _judge(self, tensor: Tensor) -> Tolerance:
         assert self._calls is not None

@@ -34,7 +34,22 @@ class Step:
         self._first_sequence = _private.next_sequence_number()
         self._saves: list[tuple[int, int, weakref.ref[Handle] | None]] = []
         self._save_keys: list[tuple[int, int, int]] = []
-        self.is_repeatable, self.is_partial = True, False
+        self._is_repeatable, self._is_partial = True, False
+
+    @classmethod
+    def late(cls, course: Course, limit: Limit, hook: object, saves: int, more: int) -> "Step":
+        """For the rest of a forward that kept no tape, and has left its course after `saves`.
+
+        What it has saved so far stays, with `more` bytes and the output of the op under way.
+        """
+        trace = course.trace
+        ops = trace.saves[saves][0] if saves < len(trace.saves) else len(trace.ops)
+        output = max((value.nbytes for value in trace.values if value.op <= ops), default=0)
+        left = Limit(max(1, course.budget - course.forward_live[ops] - more - output))
+        step = cls(trace.setting, limit if limit.share else left, None, hook)
+        step._is_partial = True
+        step._first_sequence -= 1
+        return step
 
     @property
     def has_saved(self) -> bool:
@@ -125,7 +140,7 @@ class Step:
         if self._course is not None:
             self._diverge(len(self.tape.ops))
         assert self._learner is not None
-        self.is_repeatable, index = False, handle.buffer.value
+        self._is_repeatable, index = False, handle.buffer.value
         with _private.without_dispatch_modes(), replaying():
             storage = self.tape.homes[index]()
             if storage is None:
@@ -166,7 +181,7 @@ class Step:
             Save(sequence, nbytes, handle.buffer.value if (handle := weak and weak()) else -1)
             for sequence, nbytes, weak in self._saves
         ]
-        is_repeatable = self.is_repeatable and not self.is_partial
+        is_repeatable = self._is_repeatable and not self._is_partial
         trace, nodes = learner.finish(
             outputs, self._first_sequence, saves, self._save_keys, is_repeatable
         )

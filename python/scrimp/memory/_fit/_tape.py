@@ -42,6 +42,7 @@ class Tape:
         self.live = 0
         """The bytes of the buffers, and of copies."""
         self.copied_state = 0
+        """The bytes of random states, and of other state that has since been changed."""
         self._outsider_indices: dict[int, int] = {}
         self._changed_outsiders: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._watched_inputs: list[tuple[Tensor, Buffer]] = []
@@ -75,6 +76,7 @@ class Tape:
             if traits.is_random:
                 op.generator = _generator(args, kwargs)
                 op.random_state = op.generator.get_state()
+                self._count_copy(op.random_state.nbytes if self.device.type == "cpu" else 0)
         else:
             op.args, op.kwargs, op.is_pure = [], {}, False
         op.key.append(op.is_replayable)
@@ -192,8 +194,11 @@ class Tape:
 
     def _copy_outsider(self, index: int) -> None:
         self.outsiders[index].take_copy()
-        self.copied_state += self.outsiders[index].nbytes
-        self.live += self.outsiders[index].nbytes
+        self._count_copy(self.outsiders[index].nbytes)
+
+    def _count_copy(self, nbytes: int) -> None:
+        self.copied_state += nbytes
+        self.live += nbytes
 
     def _before_write(self, tensor: Tensor, op: Op) -> None:
         """Saves what earlier ops read, if it cannot be made again."""
