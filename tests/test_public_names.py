@@ -31,7 +31,9 @@ def describe(name, value):
     if isinstance(value, property) or (inspect.isclass(value) and issubclass(value, Exception)):
         return name
     signature = inspect.signature(value)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
     return name + str(inspect.Signature(bare))
 
 
