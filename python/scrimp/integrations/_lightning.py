@@ -1,6 +1,7 @@
 """PyTorch Lightning."""
 
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from scrimp import memory
 from scrimp.distributed import ShardedOptimizer
 from scrimp.integrations import _glue, _rank_files
 
-Path = str | os.PathLike[str]
+Path = str | pathlib.Path
 
 
 def _stem(path: Path, number: int) -> str:

@@ -79,7 +79,7 @@ class Trainer(transformers.Trainer):
         require_data_parallel(self.accelerator)
         self._budget, self._planned_model = budget, None
         self._plan_for_the_model()
-        self.add_callback(_Attaching(self))  # type: ignore[no-untyped-call]
+        self.add_callback(_Attaching(self))
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
             self.optimizer_cls_and_kwargs = self._adamw(optimizer_options or {})
         elif optimizer_options:
@@ -97,7 +97,7 @@ class Trainer(transformers.Trainer):
     def _plan_for_the_model(self) -> None:
         # With `model_init`, each run has a new one.
         if self._budget is not None and self._planned_model is not self.model:
-            self.plan, self._planned_model = memory.fit(self.model, self._budget), self.model  # type: ignore[arg-type,assignment]
+            self.plan, self._planned_model = memory.fit(self.model, self._budget), self.model  # type: ignore[assignment]
 
     def _adamw(self, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         args = self.args
