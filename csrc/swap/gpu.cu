@@ -1,4 +1,5 @@
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <string>
 
@@ -13,17 +14,28 @@ using cuda::check;
 cudaStream_t as_stream(Stream stream) { return static_cast<cudaStream_t>(stream); }
 cudaEvent_t as_event(const Owned& event) { return static_cast<cudaEvent_t>(event.get()); }
 
+// torch has loaded the driver by the time it has a tensor on a GPU. Only the emulator has none.
+template <class Argument>
+auto driver_function(const char* name) {
+  void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  return reinterpret_cast<int (*)(Argument)>(driver ? dlsym(driver, name) : nullptr);
+}
+
 }  // namespace
 
 void use_device(int device) { cuda::use_device(device); }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  check(cudaGetDevice(&former_), "find the current GPU");
+// cudaSetDevice would not do: going back to device 0 would create a context there, which takes
+// hundreds of MB on a GPU that the program may never use.
+DeviceScope::DeviceScope(int device) {
+  static const auto get_context = driver_function<void**>("cuCtxGetCurrent");
+  if (get_context) get_context(&former_context_);
   use_device(device);
 }
 
 DeviceScope::~DeviceScope() {
-  if (former_ != device_) cudaSetDevice(former_);
+  static const auto set_context = driver_function<void*>("cuCtxSetCurrent");
+  if (set_context) set_context(former_context_);
 }
 
 Owned new_stream() {
@@ -34,7 +46,7 @@ Owned new_stream() {
 
 Owned new_pinned(size_t bytes) {
   void* data = nullptr;
-  const cudaError_t error = cudaHostAlloc(&data, bytes, cudaHostAllocDefault);
+  const cudaError_t error = cudaHostAlloc(&data, bytes, cudaHostAllocPortable);
   if (error == cudaErrorMemoryAllocation) {
     throw OutOfPinnedMemory("scrimp could not pin " + std::to_string(bytes) +
                             " more bytes of host memory. Free some, or swap to a directory");

@@ -14,7 +14,7 @@ using cuda::Stream;
 // For a thread of our own.
 void use_device(int device);
 
-// Makes a device current, and then the former one again: torch shares this state.
+// Makes a device current, and then puts the former context back: torch shares this state.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -22,7 +22,7 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  int device_, former_;
+  void* former_context_ = nullptr;
 };
 
 using Owned = std::unique_ptr<void, void (*)(void*)>;

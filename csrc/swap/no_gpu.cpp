@@ -13,7 +13,7 @@ namespace {
 
 }  // namespace
 
-DeviceScope::DeviceScope(int device) : device_(device), former_(device) { refuse(); }
+DeviceScope::DeviceScope(int) { refuse(); }
 DeviceScope::~DeviceScope() = default;
 
 void use_device(int) { refuse(); }

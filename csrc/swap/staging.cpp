@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <mutex>
 #include <new>
+#include <vector>
 
 namespace scrimp::swap {
 namespace {
@@ -17,10 +19,29 @@ gpu::Owned new_mapping() {
   return {data, [](void* old) { munmap(old, kChunk); }};
 }
 
+// Unpinning waits for the whole device, and an engine may last for just one step. So these stay.
+struct Spares {
+  std::mutex mutex;
+  std::vector<void*> buffers;
+};
+
+gpu::Owned borrow_pinned() {
+  static Spares& spares = *new Spares;
+  const auto give_back = [](void* old) {
+    const std::lock_guard lock(spares.mutex);
+    spares.buffers.push_back(old);
+  };
+  const std::lock_guard lock(spares.mutex);
+  if (spares.buffers.empty()) return {gpu::new_pinned(kChunk + kPage).release(), give_back};
+  void* const buffer = spares.buffers.back();
+  spares.buffers.pop_back();
+  return {buffer, give_back};
+}
+
 }  // namespace
 
 Staging::Staging(bool for_gpu)
-    : memory_(for_gpu ? gpu::new_pinned(kChunk + kPage) : new_mapping()),
+    : memory_(for_gpu ? borrow_pinned() : new_mapping()),
       buffer_(
           reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(memory_.get()), kPage))) {}
 

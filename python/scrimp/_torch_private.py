@@ -1,5 +1,8 @@
 """Every private name of torch's that scrimp reads. tests/test_torch_private.py pins each."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 __all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 CAST = torch.ops.aten._to_copy.default
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 DATA: Any = vars(torch._C.TensorBase)["data"]
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -58,3 +62,18 @@ def is_held_elsewhere(param: torch.Tensor) -> bool:
     """Whether it has hooks, or a graph, a view or native code refers to it."""
     has_hooks = bool(param._backward_hooks or param._post_accumulate_grad_hooks)
     return has_hooks or param._use_count() > 1  # type: ignore[attr-defined]
+
+
+@contextmanager
+def without_weak_references(model: torch.nn.Module) -> Iterator[None]:
+    """Recurrent layers keep some to their weights, which would stop those being swapped."""
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._flat_weight_refs = [
+                None if weight is None else weakref.ref(weight) for weight in layer._flat_weights
+            ]

@@ -15,7 +15,7 @@ add_library(emulator INTERFACE)
 target_sources(emulator INTERFACE device.cpp fiber.cpp grid.cpp memory.cpp streams.cpp)
 target_include_directories(emulator INTERFACE include ..)
 target_include_directories(emulator SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(emulator INTERFACE scrimp_options)
+target_link_libraries(emulator INTERFACE scrimp_options ${CMAKE_DL_LIBS})
 
 add_library(scrimp_emulated MODULE cuda_scope.cpp ${kernels})
 target_link_libraries(scrimp_emulated PRIVATE emulator scrimp_ops)

@@ -44,11 +44,6 @@ cudaError_t cudaSetDevice(int device) {
   return device == 0 ? emulator::driver_error : cudaErrorInvalidDevice;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return emulator::driver_error;
-}
-
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = emulator::driver_version;
   return cudaSuccess;

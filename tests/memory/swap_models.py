@@ -43,13 +43,13 @@ class Recurrent(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.cell = nn.LSTMCell(64, 64)
+        self.cell, self.layers = nn.LSTMCell(64, 64), nn.GRU(64, 64)
 
     def forward(self, seed=0):
         state = None
         for x in torch.randn(3, 128, 64, generator=torch.Generator().manual_seed(seed)):
             state = self.cell(x.to(self.cell.bias_hh.device), state)
-        return state[0].square().mean()
+        return self.layers(state[0].view(2, 64, 64))[0].square().mean()
 
 
 MODELS = [Language, Image, Recurrent]

@@ -160,6 +160,27 @@ def test_cpu_to_cpu_says_that_it_saves_nothing(tmp_path):
         chain(x).backward()
 
 
+@pytest.mark.parametrize("name", ["emulated-pinned", "emulated-file"])
+def test_no_step_waits_for_the_whole_device(name, tmp_path):
+    with swapping.use(name, tmp_path) as route:
+        gc.collect()
+        before = swapping.emulated().device_waits()
+        for _ in range(3):
+            with offload_activations(route.to):
+                chain(torch.ones(MIB // 4, requires_grad=True), 3).backward()
+        assert swapping.emulated().device_waits() == before
+
+
+def test_checkpoint_passes_other_arguments_as_they_are(tmp_path):
+    def note(x, shape, notes):
+        notes.append(type(shape))
+        return x.sin()
+
+    notes = []
+    checkpoint(note, torch.ones(2, requires_grad=True), torch.Size([2]), notes, to=tmp_path)
+    assert notes == [torch.Size]
+
+
 def test_checkpoint_keeps_nothing_on_the_device(route):
     def block(pair, *, scale):
         return nn.functional.dropout((pair[0] * pair[1] + scale).sin())

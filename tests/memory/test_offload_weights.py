@@ -123,6 +123,7 @@ def test_state_dicts_are_plain_snapshots_that_keep_ties(route):
     saved, file = swapped.state_dict(), io.BytesIO()
     assert list(saved) == list(plain.state_dict())
     assert {type(tensor) for tensor in saved.values()} == {torch.Tensor}
+    assert type(swapped.head.state_dict()["weight"]) is torch.Tensor
     assert saved["head.weight"].data_ptr() == saved["embedding.weight"].data_ptr()
     assert swapped.head.weight is swapped.embedding.weight
     torch.save([saved, swapped.blocks[0].state_dict()], file)
@@ -194,6 +195,27 @@ def test_a_full_disk_leaves_a_model_that_works(tmp_path):
     with swapping.file_size_limit(MIB // 4), pytest.raises(OSError, match="too large"):
         offload_weights(model, tmp_path)
     assert_equal(model(), expected)
+    assert {type(tensor) for tensor in model.state_dict().values()} == {torch.Tensor}
+    assert_equal(offload_weights(model, tmp_path)(), expected)
+    assert is_offloaded(model.blocks[1].linear2.weight)
+
+
+def test_inference_mode(tmp_path):
+    pair = twins(
+        lambda: nn.MultiheadAttention(64, 4), swapping.Route(tmp_path, torch.device("cpu"))
+    )
+    x, y = torch.randn(2, 5, 3, 64)
+    with torch.inference_mode():
+        assert_equal(*([layer(x, y, y), layer.state_dict()] for layer in pair))
+
+
+def test_a_scaler_loads_one_gradient_at_a_time(tmp_path):
+    model = offload_weights(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12))), tmp_path)
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters())
+    scaler.scale(model(torch.ones(1024)).sum()).backward()
+    expected = model[0].weight.grad / scaler.get_scale()
+    assert swapping.allocated(lambda: scaler.unscale_(optimizer), expected.device).peak < 24 * MIB
+    assert_equal(model[0].weight.grad.clone(), expected)
 
 
 def test_refusals(tmp_path):
@@ -206,7 +228,13 @@ def test_refusals(tmp_path):
         offload_weights(model, "cpu")
     offload_weights(model, tmp_path)
     with pytest.raises(ValueError, match="offloaded already"):
-        offload_weights(model, tmp_path)
+        offload_weights(model, tmp_path.parent)
+    saved = model.state_dict()
+    with pytest.raises(RuntimeError, match="assign=True"):
+        model.load_state_dict(saved, assign=True)
+    model.load_state_dict(saved)
+    with pytest.raises(RuntimeError, match="cannot move to meta"):
+        model.positions.data = torch.empty(1, device="meta")
     with pytest.raises(RuntimeError, match="no address"):
         model.positions.data_ptr()
     with pytest.raises(RuntimeError, match="cannot reshape"), torch.no_grad():

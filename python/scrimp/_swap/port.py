@@ -103,7 +103,8 @@ class Arrival:
     ) -> None:
         first, source = parts[0], parts[0].shipment.source
         self._transfers: list[extension.swap.Transfer] = []
-        self._stream = devices.stream(first.shipment.device)
+        device = first.shipment.device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.is_borrowed = may_borrow and into is None and len(parts) == 1 and source is not None
         if self.is_borrowed and source is not None:
             self._bytes = source[first.offset : first.offset + first.nbytes]
@@ -114,16 +115,23 @@ class Arrival:
             if (source := shipment.source) is not None:
                 target.copy_(source[offset : offset + nbytes])
             elif shipment.parcel is not None:
-                self._transfers.append(shipment.parcel.fetch(offset, target, self._stream))
+                self._transfers.append(
+                    shipment.parcel.fetch(offset, target, devices.stream(device))
+                )
 
     def take(self) -> Tensor:
         """The bytes, ready for the current stream."""
-        stream = devices.stream(self._bytes.device)
+        device = self._bytes.device
         for transfer in self._transfers:
-            transfer.order_before(stream)
+            transfer.order_before(devices.stream(device))
         self._transfers = []
-        if stream != self._stream:
-            self._bytes.record_stream(torch.cuda.current_stream(self._bytes.device))
+        if (
+            self._stream is not None
+            and (current := torch.cuda.current_stream(device)) != self._stream
+        ):
+            # What had not left yet was copied on the stream that prefetched, which owns the memory.
+            current.wait_stream(self._stream)
+            self._bytes.record_stream(current)
         return self._bytes
 
 

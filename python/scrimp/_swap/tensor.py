@@ -57,6 +57,11 @@ class OffloadedTensor(Tensor):
             if func is _torch_private.CAST and _is_cast_to_half(args[0], kwargs):
                 like = _on_meta(args[0], kwargs["dtype"])
                 return OffloadedTensor(args[0].cell.copy(), like, torch.float32)
+        if func is _torch_private.UNSCALE:
+            # A GradScaler passes every gradient at once.
+            for gradient in args[0]:
+                _run(func, ([gradient], *args[1:]), kwargs)
+            return None
         return _run(func, args, kwargs)
 
     def byte_span(self, elements: range) -> range:
@@ -73,6 +78,11 @@ class OffloadedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if value.device != self.device:
+            raise RuntimeError(
+                f"a weight that is offloaded for {self.device} cannot move to {value.device}. Give "
+                "offload_weights the device, or load the state_dict() into another model"
+            )
         if value is not self:
             is_whole = is_offloaded(value) and value.stored_dtype == value.dtype
             new = value if is_whole else offloaded(value.detach().clone(), self.cell.store)
@@ -165,7 +175,9 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_cast = tensor.dtype != tensor.stored_dtype
         if view.is_conj() or view.is_neg() or (is_cast and view.dtype != tensor.dtype):
             raise RuntimeError(f"{func} cannot make this view of an offloaded tensor; clone it")
-        return OffloadedTensor(tensor.cell, view, tensor.stored_dtype if is_cast else None)
+        # Whatever the mode, a view is an inference tensor only if its base is one.
+        with torch.inference_mode(tensor.is_inference()):
+            return OffloadedTensor(tensor.cell, view, tensor.stored_dtype if is_cast else None)
 
     if func is _aten.detach.default:
         return wrap(tensor)

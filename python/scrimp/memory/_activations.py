@@ -156,13 +156,18 @@ def offload_activations(
     )
 
 
+def _has_no_tensor(value: object) -> bool:
+    return not any(isinstance(leaf, Tensor) for leaf in _torch_private.tree_leaves(value))
+
+
 def checkpoint(fn: Callable[..., Result], *args: Any, to: Place, **kwargs: Any) -> Result:
     """Returns `fn(*args, **kwargs)`, keeping only its inputs, swapped out to "cpu" or a directory.
 
     The backward fetches them and runs `fn` again, with the same random numbers and autocast state.
+    A list or dict that holds tensors reaches `fn` as a copy.
     """
     # torch would keep the tensors among keyword arguments and inside containers on the device.
-    leaves, structure = _torch_private.tree_flatten((args, kwargs))
+    leaves, structure = _torch_private.tree_flatten((args, kwargs), _has_no_tensor)
 
     def run(*values: Any) -> Result:
         positional, named = _torch_private.tree_unflatten(list(values), structure)

@@ -5,6 +5,7 @@ from code that holds, saves or replays it, beyond not asking for its storage.
 """
 
 import weakref
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -39,11 +40,25 @@ def offload_weights(model: Model, to: Place, device: torch.device | str | None =
     target = None if device is None else torch.empty(0, device=device).device
     if target is not None and target.type not in ("cpu", "cuda"):
         raise ValueError(f"device is {target}; pass a CPU or a CUDA device")
-    _require_offloadable(model)
-    store, cells = Store(place), []
-    for param in model.parameters():
+    with _torch_private.without_weak_references(model):
+        _require_offloadable(model, place)
+        # First, so that a model that a full disk leaves half done can still be saved.
+        for module in model.modules():
+            module.register_state_dict_post_hook(partial(_save_plain_tensors, module is model))  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_refuse_to_assign)  # type: ignore[no-untyped-call]
+        _move_parameters(model, Store(place), target)
+    for module in model.modules() if target is not None else ():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(target))
+    return model
+
+
+def _move_parameters(model: nn.Module, store: Store, target: torch.device | None) -> None:
+    cells = []
+    for param in (param for param in model.parameters() if not is_offloaded(param)):
         home = target or (torch.device("cpu") if param.is_meta else param.device)
-        if saves_memory(place, home) and (param.nbytes >= SMALLEST_SWAPPED or param.is_meta):
+        is_large = param.nbytes >= SMALLEST_SWAPPED
+        if saves_memory(store.port.place, home) and (is_large or param.is_meta):
             stand_in = offloaded(param, store, home)
             cells.append(stand_in.cell)
             _replace(param, stand_in)
@@ -53,17 +68,16 @@ def offload_weights(model: Model, to: Place, device: torch.device | str | None =
             _replace(param, param.detach().to(home))
     store.port.settle(0)
     store.expect(cells)
-    for module in model.modules() if target is not None else ():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(target))
-    model.register_state_dict_post_hook(_save_plain_tensors)  # type: ignore[no-untyped-call]
-    return model
 
 
-def _require_offloadable(model: nn.Module) -> None:
+def _require_offloadable(model: nn.Module, place: str) -> None:
     for name, param in model.named_parameters():
         if is_offloaded(param):
-            raise ValueError(f"{name} is offloaded already; call offload_weights once")
+            if param.cell.store.port.place == place:
+                continue
+            raise ValueError(
+                f"{name} is offloaded already, to {param.cell.store.port.place}; pass that place"
+            )
         if type(param) is not nn.Parameter or param.layout != torch.strided:
             raise TypeError(
                 f"{name} is a {type(param).__name__} with layout {param.layout}, and only dense, "
@@ -102,5 +116,21 @@ def _offload_gradient(param: OffloadedTensor) -> None:
         param.grad = swapped
 
 
-def _save_plain_tensors(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
-    state.update(with_plain_tensors({k: v for k, v in state.items() if k.startswith(prefix)}))
+def _save_plain_tensors(
+    is_root: bool, _: nn.Module, state: dict[str, Any], prefix: str, __: object
+) -> None:
+    # Only the outermost call copies, since only that sees which weights are tied.
+    if is_root or not prefix:
+        state.update(with_plain_tensors({k: v for k, v in state.items() if k.startswith(prefix)}))
+
+
+def _refuse_to_assign(
+    module: nn.Module, _: object, prefix: str, options: dict[str, Any], *__: object
+) -> None:
+    if options.get("assign_to_params_buffers") and any(map(is_offloaded, module.parameters())):
+        # torch keeps the option in the state dict, where it would spoil the next attempt.
+        del options["assign_to_params_buffers"]
+        raise RuntimeError(
+            f"assign=True would put resident weights in place of the offloaded ones of "
+            f"{prefix[:-1] or 'the model'}; leave it out"
+        )
