@@ -36,6 +36,8 @@ def test_the_parts_of_a_step():
     free = dataclasses.replace(KNOWN, link=LinkSpeed(1e8, latency=0.0))
     assert free.predict(4).hidden == pytest.approx(0.045)
     assert free.predict(4, double_buffer=True).seconds == pytest.approx(1.184)
+    uneven = dataclasses.replace(KNOWN, link=LinkSpeed(1e8, packet_bytes_per_second=2e8))
+    assert [uneven.predict(4, compressed=c).bandwidth for c in (False, True)] == [6, 0.09]
     with pytest.raises(ValueError, match="ranks is 0"):
         KNOWN.predict(0)
     with pytest.raises(ValueError, match="speed must be above 0"):
@@ -98,7 +100,7 @@ def measured(device):
     backward(x)
     sent = optimizer.stats()["bytes_sent"]
     optimizer.step()
-    expected = forecast.predict(2).bandwidth * forecast.link.bytes_per_second
+    expected = forecast.predict(2).bandwidth * forecast.link.speed(compressed=True)
     assert optimizer.stats()["bytes_sent"] - sent == pytest.approx(expected, rel=0.01)
     assert (forecast.batch_size, forecast.compressed.buckets) == (32, 3)
     return str(forecast)

@@ -72,7 +72,9 @@ class Forecast:
         compute = self.seconds_per_batch + rows * self.seconds_per_row
         kernels = costs.encode + costs.decode + costs.update / ranks + costs.apply
         kernels += costs.per_rank * max(ranks - 2, 0)
-        bandwidth = costs.packet_bytes * (ranks - 1) / ranks / self.link.bytes_per_second
+        bandwidth = (
+            costs.packet_bytes * (ranks - 1) / ranks / self.link.speed(compressed=compressed)
+        )
         # Two collectives for each bucket, and the vote, which is worth two.
         latency = 2 * (costs.buckets + 1) * (ranks - 1) * self.link.latency
         # All buckets but one travel while the kernels work on another.
@@ -94,7 +96,7 @@ class Forecast:
         costs = self.compressed
         shared = self.batch_size / 2 * self.seconds_per_row + costs.update
         fixed = costs.encode + costs.decode + costs.apply
-        spare = costs.packet_bytes / self.link.bytes_per_second - fixed
+        spare = costs.packet_bytes / self.link.speed(compressed=True) - fixed
         return shared / spare if spare > 0 else None
 
     def table(self, ranks: Iterable[int] | None = None, *, rows: int | None = None) -> str:

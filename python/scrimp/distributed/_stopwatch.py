@@ -38,10 +38,12 @@ class Stopwatch:
         rounds = [[self.seconds(work) for work in works] for _ in range(self.repeats + 1)]
         return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
-    def median_laps(self, laps: Callable[[], Sequence[float]]) -> list[float]:
+    def median_laps(
+        self, laps: Callable[[], Sequence[float]], *, warms_up: bool = True
+    ) -> list[float]:
         """For work that times its own parts."""
-        rounds = [self._slowest(laps) for _ in range(self.repeats + 1)]
-        return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+        rounds = [self._slowest(laps) for _ in range(self.repeats + warms_up)]
+        return [statistics.median(column) for column in zip(*rounds[warms_up:], strict=True)]
 
     def agree(self, facts: list[str], error: Exception | None) -> None:
         if self.link is not None:

@@ -75,8 +75,7 @@ def will_it_pay(
     finally:
         snapshot.restore()
     if link is None and ranks is not None:
-        model_bytes = int(costs[0].packet_bytes / 2)
-        link = measure_link(ranks, watch, model_bytes, -(-model_bytes // costs[0].buckets))
+        link = measure_link(ranks, watch, *costs)
     assert link is not None
     return Forecast(count, count * len(batch), per_row, per_batch, link, *costs)
 
