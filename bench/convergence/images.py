@@ -15,10 +15,13 @@ from bench.ranks import require_identical_replicas
 from scrimp.codecs import Exact, OneBit
 from scrimp.distributed import ShardedOptimizer
 
+# As the paper has it: the same rows, in twice the steps.
+_HALVES = "double buffer, half batches"
 _EXCHANGES: dict[str, dict[str, Any]] = {
     "Exact": {"codec": Exact()},
     "default": {},
     "default, double buffer": {"double_buffer": True},
+    _HALVES: {"double_buffer": True},
     "OneBit": {"codec": OneBit()},
     "OneBit, no residual": {"codec": OneBit(), "error_feedback": False},
 }
@@ -39,7 +42,8 @@ def _train_mlp(device: torch.device, settings: Settings, name: str, seed: int) -
     optimizer = ShardedOptimizer(
         model.parameters(), scrimp.optim.Adagrad, lr=0.006, momentum=0.5, **_EXCHANGES[name]
     )
-    return _train(model, optimizer, settings, device, rows=64)
+    parts = 2 if name == _HALVES else 1
+    return _train(model, optimizer, settings, device, rows=64 // parts, parts=parts)
 
 
 def _train_convnet(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
@@ -57,9 +61,10 @@ def _train(
     settings: Settings,
     device: torch.device,
     rows: int,
+    parts: int = 1,
 ) -> Result:
     images, labels = (t.to(device) for t in load(settings.fashion_mnist, "train"))
-    steps, losses = settings.steps or 1000, []
+    steps, losses = (settings.steps or 1000) * parts, []
     schedule = warm_up_and_decay(optimizer, steps)
     for _ in range(steps):
         chosen = torch.randint(len(images), (dist.get_world_size(), rows))[dist.get_rank()]
