@@ -1,4 +1,4 @@
-"""`memory.fit` against a plain step and against checkpoints: peaks, times, and its own overheads."""
+"""`memory.fit` against a plain step and checkpoints: peaks, times, and its own overheads."""
 
 import argparse
 import importlib.util

@@ -70,9 +70,9 @@ def recording(device: torch.device) -> list[Row]:
     plain.step()
 
     def under_a_mode() -> int:
-        with _Counting() as mode:
+        with _Counting() as mode:  # type: ignore[no-untyped-call]
             plain.loss(plain.model)
-        return mode.count
+        return int(mode.count)
 
     def under(budget: str) -> Callable[[], object]:
         twin = plain.twin()
@@ -84,7 +84,8 @@ def recording(device: torch.device) -> list[Row]:
         "plain": lambda: plain.loss(plain.model),
         "an empty dispatch mode": under_a_mode,
         "fit, recording": under("50%"),
-        "fit, already met": under("1GiB"),
+        "fit, already met": under("2MiB"),
+        "fit, ample": under("1GiB"),
     }
     times, ops = interleaved_medians(forwards, device, 200), under_a_mode()
     return [

@@ -288,7 +288,7 @@ def _with_mode_probe():
     return zoo.on_rows(zoo.Repeated(between)), modes
 
 
-@pytest.mark.parametrize("budget", ["1GiB", "100%", "auto"])
+@pytest.mark.parametrize("budget", ["6MiB", "100%", "auto"])
 def test_a_budget_that_is_already_met_keeps_no_tape(budget):
     case, modes = _with_mode_probe()
     plan = assert_exact(case, budget, steps=2)

@@ -93,7 +93,7 @@ def test_the_lowest_peak_that_an_error_names_is_reachable_and_nearly_the_lowest(
         case.step()
 
 
-@pytest.mark.parametrize("budget", ["60%", "1GiB"])
+@pytest.mark.parametrize("budget", ["60%", "8MiB"])
 @pytest.mark.parametrize("what", ["activation", "weight"])
 def test_a_saved_tensor_that_is_changed_still_raises(budget, what):
     model, x = zoo.Repeated(lambda x, layer: layer(x).tanh(), 16), torch.randn(1024, 64)

@@ -157,14 +157,12 @@ class Backward:
         course = find_course(
             trace, self._resumed(start, keeps_graph), self._limit, Effort.GREEDY, may_rehearse
         )
-        if not course.fits and not self.is_partial:
-            if is_first and lowest_course(trace, whole, course.budget, 0).peak > course.budget:
-                raise refusal(trace, whole, course.budget)
+        is_in_doubt = is_first and not (course.fits or self.is_partial)
+        if is_in_doubt and not lowest_course(trace, whole, course.budget, 0).fits:
+            raise refusal(trace, whole, course.budget)
         self._warn_if_over(course.peak, course.budget)
         for index, form in enumerate(course.forms):
-            if form == ABSENT and (
-                tape.ops[tape.values[index].op].is_replayable or not keeps_graph
-            ):
+            if form == ABSENT and (tape.is_replayable(index) or not keeps_graph):
                 tape.held.pop(index, None)
                 if index in stash:
                     stash.discard(index)
@@ -229,10 +227,8 @@ class Backward:
         """The graph may outlive its saved tensors, and must not keep the tape alive."""
         trace, prepare = self._trace, partial(_prepare_if_alive, weakref.ref(self))
         for facts in trace.nodes:
-            node = nodes.get(facts.sequence)
-            if node is not None and facts.cost is not None:
-                if facts.root_slots or not facts.cost.is_measured:
-                    _probes.attach(node, facts, trace.setting.costs, prepare)
+            if facts.cost is not None and (facts.root_slots or not facts.cost.is_measured):
+                _probes.attach(nodes[facts.sequence], facts, trace.setting.costs, prepare)
         trace.has_run |= not any(self._handles)
 
 

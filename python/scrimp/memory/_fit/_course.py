@@ -58,6 +58,7 @@ class Course:
         ]
         self.is_plain = all(action in (STAGE, FREE) for action, _ in self.instructions)
 
+        self.saved_counts = [count for _, _, count in trace.saves]
         self.holds = {index for index, form in enumerate(self.forms) if form >= RAW}
         self.stash_before: dict[int, list[int]] = {}
         """By op. What the program holds until the forward's end comes after the last op."""
@@ -87,7 +88,8 @@ def find_course(
 
     def attempt(caution: float, usable: float, *, is_last: bool = False) -> Course | None:
         budget = limit.given(trace.unplanned_peak(situation) if limit.share else 0)
-        room = 1 << 62 if limit.share >= 1 else max(0, int(usable * budget) - trace.fixed)
+        spare = max((1 - usable) * budget, min(trace.tape_bytes, budget / 16)) if usable < 1 else 0
+        room = 1 << 62 if limit.share >= 1 else max(0, int(budget - spare) - trace.fixed)
         stages = trace.stages(situation, room, caution)
         if not is_last and stage_floor(trace, stages) > room:
             return None
@@ -141,8 +143,8 @@ def refusal(trace: Trace, situation: Situation, budget: int) -> BudgetError:
         freed = lowest_course(trace, replace(situation, pinned=frozenset()), budget, 0).peak
         if freed < 0.95 * course.peak:
             message += (
-                f"It is {size_text(1.02 * freed, round_up=True)} if the program drops the forward's "
-                "outputs before the backward. "
+                f"It is {size_text(1.02 * freed, round_up=True)} if the program drops the "
+                "forward's outputs before the backward. "
             )
     return BudgetError(message + "Raise the budget, or use a smaller batch", budget, lowest)
 

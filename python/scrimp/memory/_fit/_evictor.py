@@ -132,7 +132,7 @@ class Evictor:
                 self._fed[source].append(op)
 
     def _replays(self, index: int) -> tuple[list[int], set[int]]:
-        """The ops that dropping the value would add to the replays, and the groups it would join."""
+        """The ops that dropping the value would add to the replays, and the groups they join."""
         tape = self._tape
         groups = {self._group(op) for op in self._fed.get(index, ())}
         walk: list[int] = []

@@ -1,4 +1,4 @@
-"""Follows the gradients through a backward, as autograd's engine will, to find what is live when."""
+"""Follows the gradients through a backward, as autograd's engine will, to see what is live."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,9 @@ _Waiting = tuple[_Memory, Gradient]
 
 
 class _Engine:
-    def __init__(self, nodes: Sequence[NodeFacts], sinks: Sequence[Sink], new: Sequence[bool]):
+    def __init__(
+        self, nodes: Sequence[NodeFacts], sinks: Sequence[Sink], new: Sequence[bool]
+    ) -> None:
         self.live = self.highest = 0
         self._sinks, self._new = sinks, new
         self._waiting: dict[tuple[int, int], _Waiting] = {}
@@ -33,10 +35,11 @@ class _Engine:
             return
         slots = range(len(node.cost.incoming))
         taken = {s: self._waiting.pop((index, s))[0] for s in slots if (index, s) in self._waiting}
-        memories, given = dict(taken), []
-        for gradient in node.cost.gradients:
-            memory = gradient and memories.setdefault(gradient.shares, _Memory(gradient.nbytes))
-            given.append(memory and gradient and (self._hold(memory), gradient))
+        memories = dict(taken)
+        given = [
+            None if g is None else (self._hold(memories.setdefault(g.shares, _Memory(g.nbytes))), g)
+            for g in node.cost.gradients
+        ]
         for memory in taken.values():
             self._release(memory)
         for edge, waiting in zip(node.edges, given, strict=True):

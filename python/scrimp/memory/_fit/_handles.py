@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from scrimp import _torch_private
+from scrimp._torch_private import version
 from scrimp.memory._fit import _private
 from scrimp.memory._fit._records import Buffer, View
 
@@ -13,17 +13,17 @@ _NOTHING = torch.empty(0)
 
 
 class Kept:
-    """Holds the tensor itself. With hooks on, autograd no longer checks for changes, so this does."""
+    """Holds the tensor itself. With hooks on, autograd does not check for changes, so this does."""
 
     __slots__ = ("_alias", "_version")
 
     def __init__(self, tensor: Tensor) -> None:
         # An alias shares the version counter, and makes no cycle with the graph.
         self._alias = tensor if tensor.is_leaf else tensor.detach()
-        self._version = _torch_private.version(tensor)
+        self._version = version(tensor)
 
     def is_changed(self) -> bool:
-        return _torch_private.version(self._alias) != self._version
+        return version(self._alias) != self._version
 
     def unpack(self) -> Tensor:
         if self.is_changed():
@@ -34,7 +34,7 @@ class Kept:
         return RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a tensor of shape {tuple(shape)} is at version "
-            f"{_torch_private.version(self._alias)}; expected version {self._version} instead. "
+            f"{version(self._alias)}; expected version {self._version} instead. "
             "Change a clone of it"
         )
 
@@ -48,7 +48,7 @@ class Guard(Kept):
         with _private.without_dispatch_modes():
             self._alias = tensor.detach()
             self._alias.data = _NOTHING
-        self._version = _torch_private.version(tensor)
+        self._version = version(tensor)
 
 
 class Source(Protocol):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from scrimp._planner import Effort
 from scrimp.memory._fit._budget import Limit
-from scrimp.memory._fit._course import Course, find_course, refusal
+from scrimp.memory._fit._course import Course, find_course
 from scrimp.memory._fit._meter import can_count_memory
 from scrimp.memory._fit._trace import Situation, Trace
 
@@ -25,40 +25,36 @@ class Kind:
     streak: int = 0
     courses: dict[Situation, Course] = field(default_factory=dict)
 
-    def keep(self, trace: Trace) -> None:
+    def keep(self, trace: Trace, *, is_surprise: bool) -> None:
         old = self.trace
         is_same = old is not None and [op.key for op in old.ops] == [op.key for op in trace.ops]
         self.trace, self.streak = trace, 1 + self.streak * is_same
+        self.surprises += is_surprise
         self.courses.clear()
 
-    def is_foreseeable(self) -> bool:
+    def foreseeable_trace(self) -> Trace | None:
         """A search is wasted on a path that will not recur, so each surprise doubles the wait."""
         trace = self.trace
         if trace is None or not (trace.has_run and trace.is_repeatable):
-            return False
+            return None
         if not trace.is_measured and can_count_memory(trace.setting.device):
-            return False
-        return 2 * self.streak >= min(2**self.surprises, 2 * _LONGEST_PROBATION)
+            return None
+        return trace if self.streak >= min(2**self.surprises // 2, _LONGEST_PROBATION) else None
 
-    def course(self, limit: Limit, effort: Effort, situation: Situation | None = None) -> Course:
+    def course(self, limit: Limit, effort: Effort, situation: Situation) -> Course:
         assert self.trace is not None
-        situation = situation or self.trace.situation()
         course = self.courses.get(situation)
-        # Free memory drifts from step to step, which is no reason to search again.
-        if course is None or not (
-            limit.share
-            or (
-                course.peak <= limit.nbytes
-                and (course.is_plain or limit.nbytes <= 1.1 * course.budget)
-            )
-        ):
-            course = find_course(self.trace, situation, limit, effort)
-            if not course.fits and self.trace.nodes:
-                raise refusal(self.trace, situation, course.budget)
+        if course is None or not (limit.share or _still_suits(course, limit.nbytes)):
             if len(self.courses) >= _MOST_COURSES:
                 self.courses.clear()
-            self.courses[situation] = course
+            course = self.courses[situation] = find_course(self.trace, situation, limit, effort)
         return course
+
+
+def _still_suits(course: Course, budget: int) -> bool:
+    """Free memory drifts from step to step, which is no reason to search again."""
+    is_close = course.is_plain or budget <= 1.1 * course.budget
+    return budget == course.budget or (course.fits and course.peak <= budget and is_close)
 
 
 class Kinds:

@@ -28,7 +28,9 @@ _USABLE = 0.88
 
 
 class Learner:
-    def __init__(self, setting: Setting, tape: Tape, stash: Stash, limit: Limit, hook: object):
+    def __init__(
+        self, setting: Setting, tape: Tape, stash: Stash, limit: Limit, hook: object
+    ) -> None:
         """`hook` packs our saved tensors. Under any other, the model is saving its own way."""
         self._setting, self._tape, self._stash, self._limit = setting, tape, stash, limit
         self._ops: list[TracedOp] = []
@@ -53,7 +55,7 @@ class Learner:
         self._losses |= {i: loss for i, loss in trace.losses.items() if i < len(tape.values)}
         self._regions = max((op.region for op in self._ops), default=0)
         for buffer in list(tape.buffers.values()):
-            is_fixed = not tape.ops[tape.values[buffer.value].op].is_replayable
+            is_fixed = not tape.is_replayable(buffer.value)
             if (buffer.is_saved or is_fixed) and (storage := buffer()) is not None:
                 tape.held[buffer.value] = storage
         mark_lost(tape, self._stash)

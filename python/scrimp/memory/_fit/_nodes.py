@@ -38,7 +38,7 @@ class Sink:
     is_contiguous: bool = True
 
     def keeps_new_gradient(self) -> bool:
-        leaf = self.leaf and self.leaf()
+        leaf = None if self.leaf is None else self.leaf()
         return leaf is None or (leaf.grad is None and not is_offloaded(leaf))
 
 
@@ -84,36 +84,37 @@ def survey(
     ordered = [facts[sequence] for sequence in sorted(facts, reverse=True)]
     indices = {node.sequence: index for index, node in enumerate(ordered)}
 
-    sinks: dict[Any, int] = {}
+    sinks: dict[Node, int] = {}
+
+    def edge_to(target: Node, slot: int) -> Edge:
+        is_ours = nodes.get(number := _private.sequence_number(target)) is target
+        index = indices[number] if is_ours else ~sinks.setdefault(target, len(sinks))
+        nbytes = _gradient_bytes(_private.gradient_metadata(target)[slot], costs.device)
+        return Edge(index, slot, nbytes)
+
     for sequence, node in nodes.items():
-        for target, slot in node.next_functions:
-            if target is None:
-                facts[sequence].edges.append(None)
-                continue
-            is_ours = nodes.get(number := _private.sequence_number(target)) is target
-            index = indices[number] if is_ours else ~sinks.setdefault(target, len(sinks))
-            nbytes = _gradient_bytes(_private.gradient_metadata(target)[slot], costs.device)
-            facts[sequence].edges.append(Edge(index, slot, nbytes))
-    fed = {edge[:2] for node in ordered for edge in node.edges if edge}
+        facts[sequence].edges = [
+            None if target is None else edge_to(target, slot)
+            for target, slot in node.next_functions
+        ]
+    # The outputs that nothing inside the step reads get their gradients from outside it.
+    fed = {edge[:2] for each in ordered for edge in each.edges if edge}
     for output in outputs:
-        if (
-            output.grad_fn is not None
-            and (number := _private.sequence_number(output.grad_fn)) in nodes
-        ):
-            if (place := (indices[number], output.output_nr)) not in fed:
-                fed.add(place)
-                facts[number].root_slots.append(output.output_nr)
-                facts[number].output_bytes += output.numel() * output.itemsize
+        number = -1 if output.grad_fn is None else _private.sequence_number(output.grad_fn)
+        if number in nodes and (place := (indices[number], output.output_nr)) not in fed:
+            fed.add(place)
+            facts[number].root_slots.append(output.output_nr)
+            facts[number].output_bytes += output.numel() * output.itemsize
 
     stage = 0
-    for node in ordered:
-        # Each node with something to make has a stage, and those between two of them share one.
-        has_uses = any(save.value >= 0 for save in node.saves)
-        node.stage = stage + has_uses
+    for each in ordered:
+        # A node with something to make has a stage, and those between two such share one.
+        has_uses = any(save.value >= 0 for save in each.saves)
+        each.stage = stage + has_uses
         stage += 2 * has_uses
-        if node.sequence in nodes:
-            node.op, op_cost = ops.get(node.sequence, (-1, None))
-            node.cost = _cost(node, nodes[node.sequence], op_cost, costs)
+        if each.sequence in nodes:
+            each.op, op_cost = ops.get(each.sequence) or (-1, None)
+            each.cost = _cost(each, nodes[each.sequence], op_cost, costs)
     return ordered, [_sink(node) for node in sinks], [owner.stage for owner in owners]
 
 

@@ -1,4 +1,4 @@
-"""Measures backward nodes: as they run, or on made-up gradients when a budget is too tight to wait."""
+"""Measures backward nodes: as they run, or beforehand on zeros if the budget is tight."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -62,7 +62,7 @@ class Recorder:
     """Routes ops and saved tensors to a step, or only compares the saves with an earlier step's."""
 
     def __init__(self, is_lossy: bool) -> None:
-        self._mode, self._is_listening = _TapeMode(), False
+        self._mode, self._is_listening = _TapeMode(), False  # type: ignore[no-untyped-call]
         self._calls = CallWatch() if is_lossy else None
         self._expected: list[int] = []
         self._late_step: LateStep | None = None
@@ -84,7 +84,7 @@ class Recorder:
     def record(self, step: Step | None) -> None:
         self._mode.step = step
         if not self._is_listening:
-            self._mode.__enter__()
+            self._mode.__enter__()  # type: ignore[no-untyped-call]
             self._is_listening = True
 
     def compare(self, counts: list[int], late_step: LateStep) -> None:
@@ -120,7 +120,7 @@ class Recorder:
         if step is None:
             self._unexpected_bytes += 0 if tensor.is_leaf else tensor.numel() * tensor.itemsize
             return Kept(tensor)
-        return step.pack(tensor, self._calls and self._judge)
+        return step.pack(tensor, self._judge if self._calls else None)
 
     def _wake(self) -> None:
         """Starts a tape at the node after a surprise. Any sooner, it would see inside a kernel."""

@@ -16,7 +16,7 @@ WRITTEN = -1
 """In place of a position among an op's results, for a value that it writes over an input."""
 
 
-class View(tuple[int, torch.dtype, torch.Size, tuple[int, ...], int]):
+class View(tuple[int, torch.dtype, torch.Size, tuple[int, ...], Any]):
     """A tensor without its memory: a value's index, a dtype, a shape, strides and an offset.
 
     A negative index is the complement of an `Outsider`'s.
@@ -84,7 +84,7 @@ class Op:
     )
     args: list[Any]
     kwargs: dict[str, Any]
-    random_state: Tensor
+    random_state: torch.Generator
 
     def __init__(self, index: int, traits: Traits | None, is_replayable: bool) -> None:
         self.index, self.traits, self.is_replayable = index, traits, is_replayable

@@ -37,7 +37,7 @@ def replay(
     generator = op.generator
     if generator is not None:
         state = generator.get_state()
-        generator.set_state(op.random_state)
+        generator.set_state(op.random_state.get_state())
     try:
         # oneDNN's recurrent layers make their workspace only while gradients are enabled.
         with torch.set_grad_enabled(op.is_grad_enabled):
@@ -115,6 +115,5 @@ def mark_lost(tape: Tape, stash: Stash) -> None:
     for op in tape.ops:
         if op.is_replayable and not op.is_pure:
             op.is_replayable = all(
-                i in tape.held or stash.is_exact(i) or tape.ops[tape.values[i].op].is_replayable
-                for i in op.inputs
+                i in tape.held or stash.is_exact(i) or tape.is_replayable(i) for i in op.inputs
             )

@@ -44,7 +44,7 @@ class Runner:
                 elif action == LOAD:
                     self._load(target)
                 elif action == DISCARD:
-                    is_spare = tape.ops[tape.values[target].op].is_replayable
+                    is_spare = tape.is_replayable(target)
                     if target in self._stash and (is_spare or not self._keeps_graph):
                         self._stash.discard(target)
                 else:
@@ -65,7 +65,7 @@ class Runner:
             tape.held.setdefault(index, storage)
 
     def _serve(self, stage: int, is_wanted: bool) -> None:
-        """A stage that this backward skips may run in another. By then it must still be possible."""
+        """A stage that this backward skips may run in another, and keeps what that will need."""
         tape = self._tape
         for reference in self._handles[stage]:
             if (handle := reference()) is not None and handle.ready is None:

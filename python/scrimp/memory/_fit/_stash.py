@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -55,7 +56,7 @@ class Stasher:
         self.seconds_per_swapped_byte = 0.0
 
     def calibrate(self, device: torch.device) -> None:
-        """Measures each form's seconds for a byte, once and before a step, since it takes memory."""
+        """Measures each form's seconds for a byte. That takes memory, so it precedes any step."""
         self._rates.clear()
         ramp = torch.arange(_PROBE_ELEMENTS, dtype=torch.float32, device=device)
         samples = {PACKED: (ramp % 3).sign()}
@@ -64,7 +65,7 @@ class Stasher:
         for form, sample in samples.items():
             packed = self.store(form, sample, Tolerance.ANY)
             assert isinstance(packed, Packed)
-            store = seconds_of(lambda: self.store(form, sample, Tolerance.ANY), device)  # noqa: B023
+            store = seconds_of(partial(self.store, form, sample, Tolerance.ANY), device)
             self._rates[form] = store / ramp.nbytes, seconds_of(packed.unpack, device) / ramp.nbytes
         if self._swapper is not None and self.place and saves_memory(self.place, device):
             swapper = self._swapper

@@ -85,7 +85,7 @@ class Step:
             learner.evictor.poll()
             op = tape.begin(traits, args, kwargs)
         for index in op.inputs if op.is_replayable else ():
-            if not tape.ops[tape.values[index].op].is_replayable:
+            if not tape.is_replayable(index):
                 learner.hold(index)
         result = learner.run(op, traits, args, kwargs)
         tape.end(op, args, kwargs, result)
@@ -130,7 +130,9 @@ class Step:
         handle = None if buffer is None else Handle(tensor, buffer, self)
         sequence = _private.next_sequence_number() - 1
         self._save_keys.append(key)
-        self._saves.append((sequence, count * tensor.itemsize, handle and weakref.ref(handle)))
+        self._saves.append(
+            (sequence, count * tensor.itemsize, None if handle is None else weakref.ref(handle))
+        )
         return handle or Kept(tensor)
 
     def fetch(self, handle: Handle) -> Tensor:

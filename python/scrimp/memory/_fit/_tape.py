@@ -23,7 +23,7 @@ from scrimp.memory._fit._records import (
 )
 from scrimp.memory._fit._traits import Traits
 
-# State that a forward changes is copied for replays up to this size. Beyond it, its readers are kept.
+# State that a forward changes is copied for replays, up to this size. Larger state is not replayed.
 _LARGEST_COPIED_STATE = 1 << 20
 
 
@@ -42,7 +42,7 @@ class Tape:
         self.live = 0
         """The bytes of the buffers, and of copies."""
         self.copied_state = 0
-        """The bytes of random states, and of other state that has since been changed."""
+        """The bytes of state that was copied because the forward changes it."""
         self._outsider_indices: dict[int, int] = {}
         self._changed_outsiders: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._watched_inputs: list[tuple[Tensor, Buffer]] = []
@@ -75,8 +75,7 @@ class Tape:
                 op.is_pure &= self.ops[value.op].is_pure
             if traits.is_random:
                 op.generator = _generator(args, kwargs)
-                op.random_state = op.generator.get_state()
-                self._count_copy(op.random_state.nbytes if self.device.type == "cpu" else 0)
+                op.random_state = op.generator.clone_state()
         else:
             op.args, op.kwargs, op.is_pure = [], {}, False
         op.key.append(op.is_replayable)
@@ -98,11 +97,11 @@ class Tape:
         for position, tensor in enumerate(results):
             if isinstance(tensor, Tensor) and has_storage(tensor):
                 storage = tensor.untyped_storage()
-                if id(storage) not in self.buffers and id(storage) not in self._outsider_indices:
-                    if not (traits.written and storage in self._changed_outsiders):
-                        buffer = self._add(op, position, tensor, storage)
-                        if is_in_function or traits.makes_blanks:
-                            _watch(tensor, buffer)
+                is_known = id(storage) in self.buffers or id(storage) in self._outsider_indices
+                if not (is_known or (traits.written and storage in self._changed_outsiders)):
+                    buffer = self._add(op, position, tensor, storage)
+                    if is_in_function or traits.makes_blanks:
+                        _watch(tensor, buffer)
         if self._watched_inputs:
             for tensor, buffer in self._watched_inputs if is_in_function else ():
                 _watch(tensor, buffer)
@@ -121,13 +120,16 @@ class Tape:
                 and not type(node).__module__.startswith(("torch.nn.", "scrimp."))
             )
         # A storage stops being resizable when numpy gets hold of it.
-        if is_bypassed or not tensor.untyped_storage().resizable():
-            if self.ops[self.values[buffer.value].op].is_replayable:
-                op = Op(len(self.ops), None, False)
-                op.inputs.append(buffer.value)
-                self.ops.append(op)
-                self._overwrite(buffer, op, tensor)
-                self.held[buffer.value] = tensor.untyped_storage()
+        is_bypassed = is_bypassed or not tensor.untyped_storage().resizable()
+        if is_bypassed and self.is_replayable(buffer.value):
+            op = Op(len(self.ops), None, False)
+            op.inputs.append(buffer.value)
+            self.ops.append(op)
+            self._overwrite(buffer, op, tensor)
+            self.held[buffer.value] = tensor.untyped_storage()
+
+    def is_replayable(self, index: int) -> bool:
+        return self.ops[self.values[index].op].is_replayable
 
     def storage(self, index: int) -> UntypedStorage:
         """Of a value that the program holds."""
@@ -194,17 +196,14 @@ class Tape:
 
     def _copy_outsider(self, index: int) -> None:
         self.outsiders[index].take_copy()
-        self._count_copy(self.outsiders[index].nbytes)
-
-    def _count_copy(self, nbytes: int) -> None:
-        self.copied_state += nbytes
-        self.live += nbytes
+        self.copied_state += self.outsiders[index].nbytes
+        self.live += self.outsiders[index].nbytes
 
     def _before_write(self, tensor: Tensor, op: Op) -> None:
         """Saves what earlier ops read, if it cannot be made again."""
         storage = tensor.untyped_storage() if has_storage(tensor) else None
         buffer = self.buffers.get(id(storage))
-        if buffer is not None and self.ops[self.values[buffer.value].op].is_replayable:
+        if buffer is not None and self.is_replayable(buffer.value):
             return
         op.is_replayable = False
         if storage is None:

@@ -19,6 +19,7 @@ from scrimp.memory._tolerance import Tolerance
 
 # The host's time to rebuild an op's arguments and call it.
 REPLAY_SECONDS = 3e-5
+_TAPE_BYTES_PER_OP = 2048
 NO_LOSS = Tolerance.NONE, 0
 
 
@@ -105,6 +106,11 @@ class Trace:
     def fixed(self) -> int:
         """Memory that is in use throughout, and so is left out of the graph."""
         return self.copied_state + self.setting.reserve
+
+    @property
+    def tape_bytes(self) -> int:
+        """About what a step's own records take of its device's memory."""
+        return _TAPE_BYTES_PER_OP * len(self.ops) if self.setting.device.type == "cpu" else 0
 
     def situation(self) -> Situation:
         """Of a step that is about to begin."""
@@ -194,4 +200,7 @@ class Trace:
     def unplanned_peak(self, situation: Situation) -> int:
         """As far as is certain, so that a share of it errs on the low side."""
         whole = Situation(situation.new_gradients, situation.pinned, situation.held_elsewhere)
-        return self.graph(whole, self.stages(whole, 0, 0), 0, 0).unplanned_peak() + self.fixed
+        return (
+            self.graph(whole, self.stages(whole, 0, 0), 0, 0).unplanned_peak()
+            + self.setting.reserve
+        )
