@@ -123,6 +123,11 @@ def test_compilation_is_refused_before_or_after():
     memory.fit(case.model, "50%")
     with pytest.raises(RuntimeError, match=r"cannot work under torch\.compile"):
         case.step(torch.compile(case.model, backend="eager"))
+    sine = torch.compile(lambda x: x.sin(), backend="eager")
+    calling = zoo.on_rows(zoo.Repeated(lambda x, layer: sine(layer(x))))
+    memory.fit(calling.model, "50%")
+    with pytest.raises(RuntimeError, match="hides the ops of a function that the step calls"):
+        calling.step()
 
 
 def test_budgets_do_not_nest():

@@ -110,7 +110,7 @@ def _halve_by_address(x):
     np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr()))[:] *= 0.5
 
 
-class _HalveInPlace(torch.autograd.Function):
+class HalveInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         _halve_by_address(x)
@@ -151,7 +151,7 @@ def _times_a_half(x):
 
 @listed
 def hidden_kernels():
-    kernels = _CubeInNumpy.apply, _HalveInPlace.apply, HalvedSine.apply, _times_a_half
+    kernels = _CubeInNumpy.apply, HalveInPlace.apply, HalvedSine.apply, _times_a_half
     stages = (
         Repeated(lambda x, layer, f=f: f(layer(x)).view_as(x).sin().cos().sin().cos(), 2)
         for f in kernels
@@ -171,6 +171,15 @@ def own_checkpoints():
         return inner.cos().sin().cos()
 
     return on_rows(Repeated(between, 12), 0.6)
+
+
+@listed
+def reentrant_checkpoints():
+    def between(x, layer):
+        inner = checkpoint(lambda x: F.dropout(x.tanh()).sin(), layer(x), use_reentrant=True)
+        return inner.cos().sin()
+
+    return on_rows(Repeated(between, 12))
 
 
 @listed

@@ -196,7 +196,12 @@ class Backward:
             return
         for facts in trace.nodes:
             node, cost = nodes.get(facts.sequence), facts.cost
-            if node is None or cost is None or trace.doubt(facts) <= budget // 64:
+            if (
+                node is None
+                or cost is None
+                or cost.is_measured
+                or trace.doubt(facts) <= budget // 64
+            ):
                 continue
             # The user's own code may have effects, and so may the unpacking of a checkpoint.
             if isinstance(node, _private.CustomNode) or (
@@ -227,7 +232,9 @@ class Backward:
         """The graph may outlive its saved tensors, and must not keep the tape alive."""
         trace, prepare = self._trace, partial(_prepare_if_alive, weakref.ref(self))
         for facts in trace.nodes:
-            if facts.cost is not None and (facts.root_slots or not facts.cost.is_measured):
+            if facts.cost is not None and (
+                facts.root_slots or facts.cost.doubt or not facts.cost.is_measured
+            ):
                 _probes.attach(nodes[facts.sequence], facts, trace.setting.costs, prepare)
         trace.has_run |= not any(self._handles)
 

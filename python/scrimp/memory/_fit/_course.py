@@ -36,6 +36,7 @@ class Course:
         budget: int,
         result: _planner.Result,
         stages: list[Stage],
+        window: int = 0,
     ) -> None:
         self.trace, self.situation, self.budget, self.stages = trace, situation, budget, stages
         self.peak, self.seconds, self.forms = (
@@ -43,7 +44,7 @@ class Course:
             result.seconds,
             result.forms(),
         )
-        self.window = trace.setting.stasher.window(budget)
+        self.window = window
         self.timeline = result.instructions()
         self.forward_live = [live for action, _, live in self.timeline if action == FORWARD]
         self.instructions = [row[:2] for row in self.timeline if row[0] != FORWARD]
@@ -60,13 +61,12 @@ class Course:
 
         self.saved_counts = [count for _, _, count in trace.saves]
         self.holds = {index for index, form in enumerate(self.forms) if form >= RAW}
-        self.stash_before: dict[int, list[int]] = {}
-        """By op. What the program holds until the forward's end comes after the last op."""
-        for index in sorted(self.holds):
-            if self.forms[index] > RAW:
-                released = trace.values[index].released
-                due = len(trace.ops) if released is None else released + 1
-                self.stash_before.setdefault(due, []).append(index)
+        self.stashings = sorted(
+            (math.inf if value.released is None else value.released, index)
+            for index, (value, form) in enumerate(zip(trace.values, self.forms, strict=True))
+            if form > RAW
+        )
+        """The values to convert, each after the op at which the program lets go of it."""
 
     @property
     def fits(self) -> bool:
@@ -90,20 +90,22 @@ def find_course(
         budget = limit.given(trace.unplanned_peak(situation) if limit.share else 0)
         spare = max((1 - usable) * budget, min(trace.tape_bytes, budget / 16)) if usable < 1 else 0
         room = 1 << 62 if limit.share >= 1 else max(0, int(budget - spare) - trace.fixed)
+        # With no room to spare, each copy is waited for.
+        window = trace.setting.stasher.window(budget) if usable < 1 else 0
         stages = trace.stages(situation, room, caution)
         if not is_last and stage_floor(trace, stages) > room:
             return None
-        graph = trace.graph(situation, stages, budget, caution)
+        graph = trace.graph(situation, stages, window, caution)
         if usable < 1 and situation.present is None and graph.unplanned_peak() > room:
             loss = min(LOSS_COPIES * trace.output_bytes(), budget // 3)
             stages[0] = stages[0]._replace(extra=max(stages[0].extra, loss - stages[0].base))
-            graph = trace.graph(situation, stages, budget, caution)
+            graph = trace.graph(situation, stages, window, caution)
         result = graph.search(room, effort)
         if result.peak > room and not is_last:
             return None
         if limit.share >= 1:
             budget = max(budget, result.peak + trace.fixed)
-        return Course(trace, situation, budget, result, stages)
+        return Course(trace, situation, budget, result, stages, window)
 
     usable = _USABLE[situation.present is not None]
     course = attempt(math.inf, usable)
@@ -125,7 +127,7 @@ def stage_floor(trace: Trace, stages: list[Stage]) -> int:
 def lowest_course(trace: Trace, situation: Situation, budget: int, caution: float) -> Course:
     whole = Situation(situation.new_gradients, situation.pinned, situation.held_elsewhere)
     stages = trace.stages(whole, 0, caution)
-    result = trace.graph(whole, stages, budget, caution).search(0, Effort.GRID)
+    result = trace.graph(whole, stages, 0, caution).search(0, Effort.GRID)
     return Course(trace, whole, budget, result, stages)
 
 

@@ -14,7 +14,7 @@ from scrimp.memory._fit import _private
 from scrimp.memory._fit._budget import Limit
 from scrimp.memory._fit._evictor import Evictor
 from scrimp.memory._fit._meter import can_count_memory
-from scrimp.memory._fit._nodes import Save, reachable, survey
+from scrimp.memory._fit._nodes import Origin, Save, reachable, survey
 from scrimp.memory._fit._records import Op
 from scrimp.memory._fit._replay import mark_lost
 from scrimp.memory._fit._stash import Stash
@@ -134,12 +134,12 @@ class Learner:
         self.evictor.poll(everything=True)
         self._note_unseen_ops(len(tape.ops))
         nodes = reachable((t.grad_fn for t in outputs if t.grad_fn is not None), first_sequence)
-        first_ops = {
-            op.sequence - 1: (op.index, traced.cost)
-            for op, traced in zip(reversed(tape.ops), reversed(self._ops), strict=True)
-            if traced.cost is not None
-        }
-        facts, sinks, stages = survey(nodes, outputs, saves, first_ops, self._setting.costs)
+        origins: dict[int, Origin] = {}
+        for op, traced in zip(tape.ops, self._ops, strict=True):
+            if traced.cost is not None:
+                origin = origins.setdefault(op.sequence - 1, Origin(op.index, traced.cost))
+                origin.made_bytes += traced.cost.output_bytes
+        facts, sinks, stages = survey(nodes, outputs, saves, origins, self._setting.costs)
         trace = Trace(
             self._setting,
             self._ops,

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scrimp._swap.cell import WINDOW_BYTES
 from scrimp._swap.tensor import is_offloaded
 from scrimp.memory._fit import _private
-from scrimp.memory._fit._recorder import leaves_of, tensors_in
+from scrimp.memory._fit._recorder import leaves_of, refuse_compilation, tensors_in
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -41,13 +41,6 @@ def require_supported(model: nn.Module) -> None:
                 f"memory.fit cannot follow the threads of {where}, an nn.DataParallel. Use "
                 "DistributedDataParallel"
             )
-
-
-def refuse_compilation(where: str) -> NoReturn:
-    raise RuntimeError(
-        f"memory.fit cannot work under torch.compile, which hides the ops of {where}. Call it "
-        "uncompiled, or remove() the plan and set torch.compile's activation_memory_budget"
-    )
 
 
 def device_of(model: nn.Module, inputs: object) -> torch.device:

@@ -23,6 +23,15 @@ class Save(NamedTuple):
     """-1 if the forward did not make it, or if nothing holds it any more."""
 
 
+@dataclass
+class Origin:
+    """A node's op in the forward. A custom function has several, and this is the first."""
+
+    op: int
+    cost: OpCost
+    made_bytes: int = 0
+
+
 class Edge(NamedTuple):
     target: int
     """A node's index, or the complement of a sink's."""
@@ -73,7 +82,7 @@ def survey(
     nodes: Mapping[int, Node],
     outputs: Sequence[Tensor],
     saves: Sequence[Save],
-    ops: Mapping[int, tuple[int, OpCost]],
+    origins: Mapping[int, Origin],
     costs: Costs,
 ) -> tuple[list[NodeFacts], list[Sink], list[int]]:
     """The nodes in the order that they will run, the sinks, and the stage of each save."""
@@ -113,8 +122,9 @@ def survey(
         each.stage = stage + has_uses
         stage += 2 * has_uses
         if each.sequence in nodes:
-            each.op, op_cost = ops.get(each.sequence) or (-1, None)
-            each.cost = _cost(each, nodes[each.sequence], op_cost, costs)
+            origin = origins.get(each.sequence)
+            each.op = origin.op if origin else -1
+            each.cost = _cost(each, nodes[each.sequence], origin, costs)
     return ordered, [_sink(node) for node in sinks], [owner.stage for owner in owners]
 
 
@@ -145,20 +155,24 @@ def _gradient_bytes(metadata: Any, device: torch.device) -> int:
     return int(torch.Size(metadata.shape).numel() * metadata.dtype.itemsize)
 
 
-def _cost(facts: NodeFacts, node: Node, op: OpCost | None, costs: Costs) -> NodeCost:
+def _cost(facts: NodeFacts, node: Node, origin: Origin | None, costs: Costs) -> NodeCost:
     incoming = [_gradient_bytes(each, costs.device) for each in _private.gradient_metadata(node)]
+    hidden = origin.cost.unfolded_bytes if origin else 0
+    if origin and isinstance(node, _private.CustomNode):
+        hidden = origin.made_bytes  # It may run its forward again, as a reentrant checkpoint does.
     signature: Hashable = (
         facts.name,
-        op and op.signature,
+        origin and origin.cost.signature,
+        hidden,
         tuple(incoming),
         tuple(edge and edge.nbytes for edge in facts.edges),
         tuple(save.nbytes for save in facts.saves),
         tuple(facts.root_slots),
     )
-    return costs.lookup(signature, partial(_guess, facts, incoming, op))
+    return costs.lookup(signature, partial(_guess, facts, incoming, hidden))
 
 
-def _guess(facts: NodeFacts, incoming: list[int], op: OpCost | None) -> NodeCost:
+def _guess(facts: NodeFacts, incoming: list[int], hidden: int) -> NodeCost:
     outgoing = [edge.nbytes for edge in facts.edges if edge]
     may_pass_on = not facts.saves and (len(outgoing) == 1 or facts.name.startswith("AddBackward"))
     gradients = [
@@ -170,6 +184,5 @@ def _guess(facts: NodeFacts, incoming: list[int], op: OpCost | None) -> NodeCost
     # A kernel may copy each operand and result into a layout of its own.
     doubt = sum(outgoing)
     if facts.saves:
-        doubt += sum(incoming) + sum(save.nbytes for save in facts.saves)
-        doubt += op.unfolded_bytes if op else 0
+        doubt += sum(incoming) + sum(save.nbytes for save in facts.saves) + hidden
     return NodeCost(gradients, new, doubt, incoming)

@@ -17,7 +17,7 @@ from scrimp.memory._fit._budget import Limit, free_memory, parse_budget
 from scrimp.memory._fit._costs import Costs, import_meta_kernels
 from scrimp.memory._fit._course import Course, refusal
 from scrimp.memory._fit._kinds import Kind, Kinds
-from scrimp.memory._fit._recorder import Recorder
+from scrimp.memory._fit._recorder import Recorder, refuse_tracing
 from scrimp.memory._fit._session import Session, thread
 from scrimp.memory._fit._stash import Stasher
 from scrimp.memory._fit._step import Step
@@ -66,7 +66,7 @@ class _Hook:
     def __call__(self, *arguments: Any) -> None:
         if self._act is not None and (torch.is_grad_enabled() or thread.session is not None):
             if torch.compiler.is_compiling():
-                torch.compiler.disable(_models.refuse_compilation)("the model")
+                refuse_tracing("the model")
             self._act(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

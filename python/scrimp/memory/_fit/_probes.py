@@ -47,6 +47,9 @@ def rehearse(node: Any, facts: NodeFacts, costs: Costs) -> None:
     except RuntimeError:
         return  # It does not take zeros, or the device is full. The guess stands.
     _note(facts, costs, seconds, rise, given if isinstance(given, tuple) else (given,), taken)
+    if facts.cost is not None and facts.cost.is_measured:
+        # The real gradients may have other strides, and be copied first.
+        facts.cost.doubt = sum(facts.cost.incoming)
 
 
 def _note(
@@ -62,7 +65,7 @@ def _note(
     cost.seconds = seconds
     if rise is None:
         return
-    if cost.doubt:
+    if cost.doubt and not cost.is_measured:
         needed = max(0, rise - cost.extra) / cost.doubt
         costs.doubt_needed[facts.name] = max(needed, costs.doubt_needed.get(facts.name, 0))
     storages = {_identity(g): slot for slot, g in enumerate(taken) if g is not None}

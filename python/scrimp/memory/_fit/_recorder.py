@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,10 +16,25 @@ from scrimp.memory._fit._traits import KNOWN, learn
 from scrimp.memory._tolerance import CallWatch, Tolerance, tolerance
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# Autograd makes such a view of an input that a custom function returns.
+_VIEW = torch.ops.aten.view.default
 _DEEPEST_NESTING = 4
+_CALLED = "a function that the step calls"
 
 LateStep = Callable[[int, int], Step]
 """Makes a step for the rest of a forward, given the saves that matched and the bytes of others."""
+
+
+def refuse_compilation(where: str) -> NoReturn:
+    raise RuntimeError(
+        f"memory.fit cannot work under torch.compile, which hides the ops of {where}. Call it "
+        "uncompiled, or remove() the plan and set torch.compile's activation_memory_budget"
+    )
+
+
+def refuse_tracing(where: str) -> None:
+    """The compiler would swallow an error in what it traces, so this steps out of that."""
+    torch.compiler.disable(refuse_compilation)(where)
 
 
 class _TapeMode(_private.LeanMode):
@@ -27,6 +42,8 @@ class _TapeMode(_private.LeanMode):
     wake: Callable[[], None] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            refuse_tracing(_CALLED)
         if self.wake is not None:
             self.wake()
         traits, step, kwargs = KNOWN.get(id(func)) or learn(func), self.step, kwargs or {}
@@ -34,8 +51,11 @@ class _TapeMode(_private.LeanMode):
             return traits.call(*args, **kwargs)
         # In inference mode, ops such as reshape arrive whole, and may copy.
         if traits.is_view and not torch.is_inference_mode_enabled():
-            if torch.is_grad_enabled() and isinstance(args[0].grad_fn, _private.CustomNode):
-                step.see_view(args[0])
+            if not _private.is_forward_ad_enabled():
+                if func is _VIEW and args[0].shape == tuple(args[1]):
+                    step.see_view(args[0], is_returned=True)
+            elif torch.is_grad_enabled() and isinstance(args[0].grad_fn, _private.CustomNode):
+                step.see_view(args[0], is_returned=False)
             return traits.call(*args, **kwargs)
         try:
             return step.run(traits, args, kwargs)
@@ -107,6 +127,8 @@ class Recorder:
         return step
 
     def _pack(self, tensor: Tensor) -> Kept:
+        if torch.compiler.is_compiling():
+            refuse_tracing(_CALLED)
         if self._late_step is not None:
             if self._is_listening:
                 self._wake()

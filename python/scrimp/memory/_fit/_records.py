@@ -57,13 +57,16 @@ class Value:
 class Buffer(weakref.ref[UntypedStorage]):
     """A storage that the forward made. Its address may be reused, so it is known by identity."""
 
-    __slots__ = ("identity", "is_saved", "is_watched", "sequence", "tensor", "value")
+    __slots__ = ("identity", "is_returned", "is_saved", "is_watched", "sequence", "tensor", "value")
     identity: int
     value: int
     sequence: int
     tensor: weakref.ref[Tensor]
     is_saved: bool
     is_watched: bool
+    """Marked so that a kernel which bypasses the dispatcher leaves a sign."""
+    is_returned: bool
+    """By a custom function that was given it, and that may have changed it unseen."""
 
 
 class Op:

@@ -1,6 +1,7 @@
 """One taped forward. It follows a course while it matches the course's trace, and learns after."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from scrimp.memory._fit import _private
 from scrimp.memory._fit._backward import Backward
 from scrimp.memory._fit._budget import Limit
+from scrimp.memory._fit._bypass import unwatch
 from scrimp.memory._fit._course import LOSS_COPIES, Course
 from scrimp.memory._fit._handles import Handle, Kept
 from scrimp.memory._fit._learner import Learner
@@ -17,7 +19,7 @@ from scrimp.memory._fit._records import WRITTEN, Op, has_storage
 from scrimp.memory._fit._replay import recover, replaying
 from scrimp.memory._fit._runner import convert
 from scrimp.memory._fit._stash import Stash
-from scrimp.memory._fit._tape import Tape, unwatch
+from scrimp.memory._fit._tape import Tape
 from scrimp.memory._fit._trace import Setting, Trace
 from scrimp.memory._fit._traits import Traits
 from scrimp.memory._tolerance import Tolerance
@@ -31,6 +33,8 @@ class Step:
         self.tape, self._stash = Tape(setting.device), Stash(setting.stasher)
         self._learner = None if course else Learner(setting, self.tape, self._stash, limit, hook)
         self._backward: Backward | None = None
+        self._stashings = deque(course.stashings if course else ())
+        self.tape.wanted = course.holds if course else None
         self._first_sequence = _private.next_sequence_number()
         self._saves: list[tuple[int, int, weakref.ref[Handle] | None]] = []
         self._save_keys: list[tuple[int, int, int]] = []
@@ -59,8 +63,8 @@ class Step:
         tape, course = self.tape, self._course
         if course is None:
             return self._learn(traits, args, kwargs)
-        if course.stash_before and len(tape.ops) in course.stash_before:
-            convert(tape, self._stash, course, course.stash_before[len(tape.ops)])
+        while self._stashings and self._stashings[0][0] < len(tape.ops):
+            convert(tape, self._stash, course, [self._stashings.popleft()[1]])
         op = tape.begin(traits, args, kwargs)
         if op.index >= len(course.trace.ops) or op.key != course.trace.ops[op.index].key:
             self._diverge(op.index)
@@ -98,22 +102,25 @@ class Step:
         assert self._course is not None
         self._learner = Learner(self._setting, self.tape, self._stash, self._limit, self._hook)
         self._learner.take_over(self._course.trace, matched_ops)
-        self._course = None
+        self._course = self.tape.wanted = None
 
-    def see_view(self, tensor: Tensor) -> None:
-        """A view would hide that a custom function has returned the tensor."""
-        buffer = (
-            self.tape.buffers.get(id(tensor.untyped_storage())) if has_storage(tensor) else None
-        )
-        if buffer is not None and not buffer.is_watched:
-            self.tape.inspect(tensor, buffer)
+    def see_view(self, tensor: Tensor, *, is_returned: bool) -> None:
+        """Of a tensor that a custom function is returning as it got it, or has returned."""
+        storage = tensor.untyped_storage() if has_storage(tensor) else None
+        buffer = self.tape.buffers.get(id(storage))
+        if storage is None or buffer is None or buffer.is_watched:
+            return
+        if is_returned:
+            buffer.is_returned = True
+        else:
+            self.tape.inspect(tensor, storage, buffer)
 
     def pack(self, tensor: Tensor, tolerance: Callable[[Tensor], Tolerance] | None) -> Kept:
         tape = self.tape
         is_dense = has_storage(tensor)
         buffer = tape.buffers.get(id(tensor.untyped_storage())) if is_dense else None
         if buffer is not None:
-            tape.inspect(tensor, buffer)
+            tape.inspect(tensor, tensor.untyped_storage(), buffer)
             buffer.is_saved = True
         index, count = -1 if buffer is None else buffer.value, tensor.numel()
         key, position = (len(tape.ops), index, count), len(self._saves)
@@ -173,7 +180,7 @@ class Step:
             self._backward = self._make_backward(course.trace)
             self._backward.course = course
             with replaying():
-                convert(tape, self._stash, course, course.stash_before.get(len(tape.ops), ()))
+                convert(tape, self._stash, course, [index for _, index in self._stashings])
             return
         learner = self._learner
         assert learner is not None

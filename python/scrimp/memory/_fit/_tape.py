@@ -1,6 +1,7 @@
 """Records a forward's ops, and follows the lives of the storages that they make."""
 
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from scrimp import _torch_private
 from scrimp.memory._fit import _private
+from scrimp.memory._fit._bypass import was_bypassed, watch
 from scrimp.memory._fit._records import (
     WRITTEN,
     Buffer,
@@ -39,6 +41,8 @@ class Tape:
         """Each value's latest buffer, which may have died or been written since."""
         self.held: dict[int, UntypedStorage] = {}
         """The values that are kept alive for the backward."""
+        self.wanted: Container[int] | None = None
+        """The values that the backward will need, if that is known."""
         self.live = 0
         """The bytes of the buffers, and of copies."""
         self.copied_state = 0
@@ -101,32 +105,21 @@ class Tape:
                 if not (is_known or (traits.written and storage in self._changed_outsiders)):
                     buffer = self._add(op, position, tensor, storage)
                     if is_in_function or traits.makes_blanks:
-                        _watch(tensor, buffer)
+                        watch(tensor, buffer)
         if self._watched_inputs:
             for tensor, buffer in self._watched_inputs if is_in_function else ():
-                _watch(tensor, buffer)
+                watch(tensor, buffer)
             self._watched_inputs.clear()
 
-    def inspect(self, tensor: Tensor, buffer: Buffer) -> None:
+    def inspect(self, tensor: Tensor, storage: UntypedStorage, buffer: Buffer) -> None:
         """Makes sure that the buffer's value is what the tensor holds, whoever wrote it."""
-        if buffer.is_watched:
-            is_bypassed = not _private.is_untouched(tensor)
-            unwatch(buffer)
-        else:
-            # A custom function that returns its input may have changed it.
-            node = tensor.grad_fn if torch.is_grad_enabled() else None
-            is_bypassed = isinstance(node, _private.CustomNode) and (
-                _private.sequence_number(node) >= buffer.sequence
-                and not type(node).__module__.startswith(("torch.nn.", "scrimp."))
-            )
-        # A storage stops being resizable when numpy gets hold of it.
-        is_bypassed = is_bypassed or not tensor.untyped_storage().resizable()
-        if is_bypassed and self.is_replayable(buffer.value):
+        if was_bypassed(tensor, storage, buffer) and self.is_replayable(buffer.value):
             op = Op(len(self.ops), None, False)
             op.inputs.append(buffer.value)
             self.ops.append(op)
             self._overwrite(buffer, op, tensor)
-            self.held[buffer.value] = tensor.untyped_storage()
+            if self.wanted is None or buffer.is_saved or buffer.value in self.wanted:
+                self.held[buffer.value] = storage
 
     def is_replayable(self, index: int) -> bool:
         return self.ops[self.values[index].op].is_replayable
@@ -173,7 +166,7 @@ class Tape:
         else:
             if buffer.is_watched:
                 self._watched_inputs.append((tensor, buffer))
-            self.inspect(tensor, buffer)
+            self.inspect(tensor, storage, buffer)
             op.inputs.append(index := buffer.value)
         shape, dtype = tensor.shape, tensor.dtype
         op.key += index, shape, dtype
@@ -251,7 +244,7 @@ class Tape:
         buffer = self.buffers[id(storage)] = self.homes[index] = Buffer(storage, self._on_death)
         buffer.identity, buffer.value, buffer.tensor = id(storage), index, weakref.ref(tensor)
         buffer.sequence = self.ops[-1].sequence
-        buffer.is_saved = buffer.is_watched = False
+        buffer.is_saved = buffer.is_watched = buffer.is_returned = False
         self.live += self.values[index].nbytes
         return buffer
 
@@ -266,22 +259,6 @@ class Tape:
 def _written(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     given = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
     return [tensor for tensor in flat_results(given) if isinstance(tensor, Tensor)]
-
-
-def _watch(tensor: Tensor, buffer: Buffer) -> None:
-    buffer.is_watched = True
-    try:
-        _private.mark_untouched(tensor)
-    except RuntimeError:
-        return  # Pinned memory cannot be marked, and so counts as touched.
-
-
-def unwatch(buffer: Buffer) -> None:
-    """Some kernels cannot take a copy-on-write storage. Asking for its address ends that state."""
-    storage = buffer()
-    if storage is not None:
-        storage.data_ptr()
-    buffer.is_watched = False
 
 
 def _generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator:

@@ -125,8 +125,8 @@ class Trace:
 
     def doubt(self, node: NodeFacts) -> int:
         """Less than was guessed, if nodes of its kind have needed less at other sizes."""
-        if node.cost is None:
-            return 0
+        if node.cost is None or node.cost.is_measured:
+            return node.cost.doubt if node.cost else 0
         needed = self.setting.costs.doubt_needed.get(node.name)
         # A convolution's algorithm changes with its size.
         least = 1.0 if "Convolution" in node.name else 0.0
@@ -167,10 +167,9 @@ class Trace:
         return defaultdict(int, guessed | measured)
 
     def graph(
-        self, situation: Situation, stages: Sequence[Stage], budget: int, caution: float
+        self, situation: Situation, stages: Sequence[Stage], window: int, caution: float
     ) -> _planner.Graph:
         stasher = self.setting.stasher
-        window = stasher.window(budget)
         replayable = situation.replayable or [op.is_replayable for op in self.ops]
         ops = []
         for op, is_replayable in zip(self.ops, replayable, strict=True):
