@@ -8,11 +8,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 if os.environ.get("SCRIMP_TEST_SANITIZED"):
-    # The installed extension is the plain one, so load the instrumented one in its place.
-    [path] = Path(os.environ["SCRIMP_TEST_BUILD"]).glob("_C.*.so")
-    spec = importlib.util.spec_from_file_location("scrimp._C", path)
-    sys.modules["scrimp._C"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["scrimp._C"])
+    # The installed extensions are the plain ones, so load the instrumented ones in their place.
+    for name in ("_C", "_planner"):
+        [path] = Path(os.environ["SCRIMP_TEST_BUILD"]).glob(f"{name}.*.so")
+        spec = importlib.util.spec_from_file_location(f"scrimp.{name}", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 from tests.support import backends, swapping
 
