@@ -93,7 +93,7 @@ def test_the_lowest_peak_that_an_error_names_is_reachable_and_nearly_the_lowest(
         case.step()
 
 
-@pytest.mark.parametrize("budget", ["60%", "1GiB"])
+@pytest.mark.parametrize("budget", ["60%", "8MiB"])
 @pytest.mark.parametrize("what", ["activation", "weight"])
 def test_a_saved_tensor_that_is_changed_still_raises(budget, what):
     model, x = zoo.Repeated(lambda x, layer: layer(x).tanh(), 16), torch.randn(1024, 64)
@@ -123,6 +123,11 @@ def test_compilation_is_refused_before_or_after():
     memory.fit(case.model, "50%")
     with pytest.raises(RuntimeError, match=r"cannot work under torch\.compile"):
         case.step(torch.compile(case.model, backend="eager"))
+    sine = torch.compile(lambda x: x.sin(), backend="eager")
+    calling = zoo.on_rows(zoo.Repeated(lambda x, layer: sine(layer(x))))
+    memory.fit(calling.model, "50%")
+    with pytest.raises(RuntimeError, match="hides the ops of a function that the step calls"):
+        calling.step()
 
 
 def test_budgets_do_not_nest():

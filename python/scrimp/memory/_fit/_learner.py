@@ -14,7 +14,7 @@ from scrimp.memory._fit import _private
 from scrimp.memory._fit._budget import Limit
 from scrimp.memory._fit._evictor import Evictor
 from scrimp.memory._fit._meter import can_count_memory
-from scrimp.memory._fit._nodes import Save, reachable, survey
+from scrimp.memory._fit._nodes import Origin, Save, reachable, survey
 from scrimp.memory._fit._records import Op
 from scrimp.memory._fit._replay import mark_lost
 from scrimp.memory._fit._stash import Stash
@@ -28,7 +28,9 @@ _USABLE = 0.88
 
 
 class Learner:
-    def __init__(self, setting: Setting, tape: Tape, stash: Stash, limit: Limit, hook: object):
+    def __init__(
+        self, setting: Setting, tape: Tape, stash: Stash, limit: Limit, hook: object
+    ) -> None:
         """`hook` packs our saved tensors. Under any other, the model is saving its own way."""
         self._setting, self._tape, self._stash, self._limit = setting, tape, stash, limit
         self._ops: list[TracedOp] = []
@@ -53,7 +55,7 @@ class Learner:
         self._losses |= {i: loss for i, loss in trace.losses.items() if i < len(tape.values)}
         self._regions = max((op.region for op in self._ops), default=0)
         for buffer in list(tape.buffers.values()):
-            is_fixed = not tape.ops[tape.values[buffer.value].op].is_replayable
+            is_fixed = not tape.is_replayable(buffer.value)
             if (buffer.is_saved or is_fixed) and (storage := buffer()) is not None:
                 tape.held[buffer.value] = storage
         mark_lost(tape, self._stash)
@@ -132,12 +134,12 @@ class Learner:
         self.evictor.poll(everything=True)
         self._note_unseen_ops(len(tape.ops))
         nodes = reachable((t.grad_fn for t in outputs if t.grad_fn is not None), first_sequence)
-        first_ops = {
-            op.sequence - 1: (op.index, traced.cost)
-            for op, traced in zip(reversed(tape.ops), reversed(self._ops), strict=True)
-            if traced.cost is not None
-        }
-        facts, sinks, stages = survey(nodes, outputs, saves, first_ops, self._setting.costs)
+        origins: dict[int, Origin] = {}
+        for op, traced in zip(tape.ops, self._ops, strict=True):
+            if traced.cost is not None:
+                origin = origins.setdefault(op.sequence - 1, Origin(op.index, traced.cost))
+                origin.made_bytes += traced.cost.output_bytes
+        facts, sinks, stages = survey(nodes, outputs, saves, origins, self._setting.costs)
         trace = Trace(
             self._setting,
             self._ops,

@@ -23,6 +23,15 @@ class Save(NamedTuple):
     """-1 if the forward did not make it, or if nothing holds it any more."""
 
 
+@dataclass
+class Origin:
+    """A node's op in the forward. A custom function has several, and this is the first."""
+
+    op: int
+    cost: OpCost
+    made_bytes: int = 0
+
+
 class Edge(NamedTuple):
     target: int
     """A node's index, or the complement of a sink's."""
@@ -38,7 +47,7 @@ class Sink:
     is_contiguous: bool = True
 
     def keeps_new_gradient(self) -> bool:
-        leaf = self.leaf and self.leaf()
+        leaf = None if self.leaf is None else self.leaf()
         return leaf is None or (leaf.grad is None and not is_offloaded(leaf))
 
 
@@ -73,7 +82,7 @@ def survey(
     nodes: Mapping[int, Node],
     outputs: Sequence[Tensor],
     saves: Sequence[Save],
-    ops: Mapping[int, tuple[int, OpCost]],
+    origins: Mapping[int, Origin],
     costs: Costs,
 ) -> tuple[list[NodeFacts], list[Sink], list[int]]:
     """The nodes in the order that they will run, the sinks, and the stage of each save."""
@@ -84,36 +93,38 @@ def survey(
     ordered = [facts[sequence] for sequence in sorted(facts, reverse=True)]
     indices = {node.sequence: index for index, node in enumerate(ordered)}
 
-    sinks: dict[Any, int] = {}
+    sinks: dict[Node, int] = {}
+
+    def edge_to(target: Node, slot: int) -> Edge:
+        is_ours = nodes.get(number := _private.sequence_number(target)) is target
+        index = indices[number] if is_ours else ~sinks.setdefault(target, len(sinks))
+        nbytes = _gradient_bytes(_private.gradient_metadata(target)[slot], costs.device)
+        return Edge(index, slot, nbytes)
+
     for sequence, node in nodes.items():
-        for target, slot in node.next_functions:
-            if target is None:
-                facts[sequence].edges.append(None)
-                continue
-            is_ours = nodes.get(number := _private.sequence_number(target)) is target
-            index = indices[number] if is_ours else ~sinks.setdefault(target, len(sinks))
-            nbytes = _gradient_bytes(_private.gradient_metadata(target)[slot], costs.device)
-            facts[sequence].edges.append(Edge(index, slot, nbytes))
-    fed = {edge[:2] for node in ordered for edge in node.edges if edge}
+        facts[sequence].edges = [
+            None if target is None else edge_to(target, slot)
+            for target, slot in node.next_functions
+        ]
+    # The outputs that nothing inside the step reads get their gradients from outside it.
+    fed = {edge[:2] for each in ordered for edge in each.edges if edge}
     for output in outputs:
-        if (
-            output.grad_fn is not None
-            and (number := _private.sequence_number(output.grad_fn)) in nodes
-        ):
-            if (place := (indices[number], output.output_nr)) not in fed:
-                fed.add(place)
-                facts[number].root_slots.append(output.output_nr)
-                facts[number].output_bytes += output.numel() * output.itemsize
+        number = -1 if output.grad_fn is None else _private.sequence_number(output.grad_fn)
+        if number in nodes and (place := (indices[number], output.output_nr)) not in fed:
+            fed.add(place)
+            facts[number].root_slots.append(output.output_nr)
+            facts[number].output_bytes += output.numel() * output.itemsize
 
     stage = 0
-    for node in ordered:
-        # Each node with something to make has a stage, and those between two of them share one.
-        has_uses = any(save.value >= 0 for save in node.saves)
-        node.stage = stage + has_uses
+    for each in ordered:
+        # A node with something to make has a stage, and those between two such share one.
+        has_uses = any(save.value >= 0 for save in each.saves)
+        each.stage = stage + has_uses
         stage += 2 * has_uses
-        if node.sequence in nodes:
-            node.op, op_cost = ops.get(node.sequence, (-1, None))
-            node.cost = _cost(node, nodes[node.sequence], op_cost, costs)
+        if each.sequence in nodes:
+            origin = origins.get(each.sequence)
+            each.op = origin.op if origin else -1
+            each.cost = _cost(each, nodes[each.sequence], origin, costs)
     return ordered, [_sink(node) for node in sinks], [owner.stage for owner in owners]
 
 
@@ -144,20 +155,24 @@ def _gradient_bytes(metadata: Any, device: torch.device) -> int:
     return int(torch.Size(metadata.shape).numel() * metadata.dtype.itemsize)
 
 
-def _cost(facts: NodeFacts, node: Node, op: OpCost | None, costs: Costs) -> NodeCost:
+def _cost(facts: NodeFacts, node: Node, origin: Origin | None, costs: Costs) -> NodeCost:
     incoming = [_gradient_bytes(each, costs.device) for each in _private.gradient_metadata(node)]
+    hidden = origin.cost.unfolded_bytes if origin else 0
+    if origin and isinstance(node, _private.CustomNode):
+        hidden = origin.made_bytes  # It may run its forward again, as a reentrant checkpoint does.
     signature: Hashable = (
         facts.name,
-        op and op.signature,
+        origin and origin.cost.signature,
+        hidden,
         tuple(incoming),
         tuple(edge and edge.nbytes for edge in facts.edges),
         tuple(save.nbytes for save in facts.saves),
         tuple(facts.root_slots),
     )
-    return costs.lookup(signature, partial(_guess, facts, incoming, op))
+    return costs.lookup(signature, partial(_guess, facts, incoming, hidden))
 
 
-def _guess(facts: NodeFacts, incoming: list[int], op: OpCost | None) -> NodeCost:
+def _guess(facts: NodeFacts, incoming: list[int], hidden: int) -> NodeCost:
     outgoing = [edge.nbytes for edge in facts.edges if edge]
     may_pass_on = not facts.saves and (len(outgoing) == 1 or facts.name.startswith("AddBackward"))
     gradients = [
@@ -169,6 +184,5 @@ def _guess(facts: NodeFacts, incoming: list[int], op: OpCost | None) -> NodeCost
     # A kernel may copy each operand and result into a layout of its own.
     doubt = sum(outgoing)
     if facts.saves:
-        doubt += sum(incoming) + sum(save.nbytes for save in facts.saves)
-        doubt += op.unfolded_bytes if op else 0
+        doubt += sum(incoming) + sum(save.nbytes for save in facts.saves) + hidden
     return NodeCost(gradients, new, doubt, incoming)

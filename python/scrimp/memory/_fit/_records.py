@@ -16,7 +16,7 @@ WRITTEN = -1
 """In place of a position among an op's results, for a value that it writes over an input."""
 
 
-class View(tuple[int, torch.dtype, torch.Size, tuple[int, ...], int]):
+class View(tuple[int, torch.dtype, torch.Size, tuple[int, ...], Any]):
     """A tensor without its memory: a value's index, a dtype, a shape, strides and an offset.
 
     A negative index is the complement of an `Outsider`'s.
@@ -57,13 +57,16 @@ class Value:
 class Buffer(weakref.ref[UntypedStorage]):
     """A storage that the forward made. Its address may be reused, so it is known by identity."""
 
-    __slots__ = ("identity", "is_saved", "is_watched", "sequence", "tensor", "value")
+    __slots__ = ("identity", "is_returned", "is_saved", "is_watched", "sequence", "tensor", "value")
     identity: int
     value: int
     sequence: int
     tensor: weakref.ref[Tensor]
     is_saved: bool
     is_watched: bool
+    """Marked so that a kernel which bypasses the dispatcher leaves a sign."""
+    is_returned: bool
+    """By a custom function that was given it, and that may have changed it unseen."""
 
 
 class Op:
@@ -84,7 +87,7 @@ class Op:
     )
     args: list[Any]
     kwargs: dict[str, Any]
-    random_state: Tensor
+    random_state: torch.Generator
 
     def __init__(self, index: int, traits: Traits | None, is_replayable: bool) -> None:
         self.index, self.traits, self.is_replayable = index, traits, is_replayable

@@ -19,6 +19,7 @@ from scrimp.memory._tolerance import Tolerance
 
 # The host's time to rebuild an op's arguments and call it.
 REPLAY_SECONDS = 3e-5
+_TAPE_BYTES_PER_OP = 2048
 NO_LOSS = Tolerance.NONE, 0
 
 
@@ -106,6 +107,11 @@ class Trace:
         """Memory that is in use throughout, and so is left out of the graph."""
         return self.copied_state + self.setting.reserve
 
+    @property
+    def tape_bytes(self) -> int:
+        """About what a step's own records take of its device's memory."""
+        return _TAPE_BYTES_PER_OP * len(self.ops) if self.setting.device.type == "cpu" else 0
+
     def situation(self) -> Situation:
         """Of a step that is about to begin."""
         new = tuple(sink.keeps_new_gradient() for sink in self.sinks)
@@ -119,8 +125,8 @@ class Trace:
 
     def doubt(self, node: NodeFacts) -> int:
         """Less than was guessed, if nodes of its kind have needed less at other sizes."""
-        if node.cost is None:
-            return 0
+        if node.cost is None or node.cost.is_measured:
+            return node.cost.doubt if node.cost else 0
         needed = self.setting.costs.doubt_needed.get(node.name)
         # A convolution's algorithm changes with its size.
         least = 1.0 if "Convolution" in node.name else 0.0
@@ -161,10 +167,9 @@ class Trace:
         return defaultdict(int, guessed | measured)
 
     def graph(
-        self, situation: Situation, stages: Sequence[Stage], budget: int, caution: float
+        self, situation: Situation, stages: Sequence[Stage], window: int, caution: float
     ) -> _planner.Graph:
         stasher = self.setting.stasher
-        window = stasher.window(budget)
         replayable = situation.replayable or [op.is_replayable for op in self.ops]
         ops = []
         for op, is_replayable in zip(self.ops, replayable, strict=True):
@@ -194,4 +199,7 @@ class Trace:
     def unplanned_peak(self, situation: Situation) -> int:
         """As far as is certain, so that a share of it errs on the low side."""
         whole = Situation(situation.new_gradients, situation.pinned, situation.held_elsewhere)
-        return self.graph(whole, self.stages(whole, 0, 0), 0, 0).unplanned_peak() + self.fixed
+        return (
+            self.graph(whole, self.stages(whole, 0, 0), 0, 0).unplanned_peak()
+            + self.setting.reserve
+        )
