@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rate", default="1gbit", help="as tc writes it; default: %(default)s")
     parser.add_argument("--rows", type=positive, default=2, help="of 128 tokens, on each rank")
     parser.add_argument("--steps", type=positive, default=30, help="that are timed")
-    parser.add_argument("--budget", default="520MiB", help="default: %(default)s")
+    parser.add_argument("--budget", default="640MiB", help="default: %(default)s")
     parser.add_argument("--no-peaks", action="store_true", help="leave out the runs for memory")
 
 

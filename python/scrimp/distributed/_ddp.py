@@ -2,6 +2,8 @@
 
 import math
 import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -69,6 +71,27 @@ def compress(
 
 def _hook(state: "GradientExchange", bucket: GradBucket) -> torch.futures.Future[Tensor]:
     return state._take(bucket)
+
+
+@dataclass
+class _Averager:
+    """An owner that only passes the mean on. It ends up in `flats`, at the loss's scale."""
+
+    flats: Mapping[int, Tensor]
+    scale: float
+    seed: int
+
+    def write_updates(self, gradients: Run, updates: Run) -> None:
+        write_values(gradients.decoded(), updates, self.seed)
+
+    def apply(self, updates: Run) -> None:
+        outputs = [self.flats[piece.param][piece.span] for piece in updates.pieces]
+        if self.scale == 1:
+            return updates.decode_into(outputs)
+        # In fp32: unscaled, an fp16 gradient may be too small for its dtype.
+        for output, mean in zip(outputs, updates.decoded(), strict=True):
+            torch.div(mean, self.scale, out=output)
+        return None
 
 
 class GradientExchange:
@@ -140,18 +163,6 @@ class GradientExchange:
             )
         self._intake.exchange = new
 
-    def write_updates(self, gradients: Run, updates: Run) -> None:
-        write_values(gradients.decoded(), updates, self._exchange.owner_seed)
-
-    def apply(self, updates: Run) -> None:
-        outputs = [self._flats[piece.param][piece.span] for piece in updates.pieces]
-        if self._scale == 1:
-            return updates.decode_into(outputs)
-        # In fp32: unscaled, an fp16 gradient may be too small for its dtype.
-        for output, mean in zip(outputs, updates.decoded(), strict=True):
-            torch.div(mean, self._scale, out=output)
-        return None
-
     @property
     def _exchange(self) -> Exchange:
         return self._intake.exchange
@@ -221,9 +232,10 @@ class GradientExchange:
             used = {number: self._flats[number] for number in sorted(verdict.used)}
             with torch.autocast(self._intake.device.type, enabled=False):
                 self._extras.average(exchange, used, self._scale)
-        exchange.send_updates(self, verdict.used)
+        owner = _Averager(self._flats, self._scale, exchange.owner_seed)
+        exchange.send_updates(owner, verdict.used)
         exchange.count_step()
-        exchange.apply_updates(self, verdict.used)
+        exchange.apply_updates(owner, verdict.used)
 
 
 def _reduced_parameters(ddp_model: DistributedDataParallel) -> list[Tensor]:
