@@ -9,9 +9,13 @@
 namespace scrimp::bindings {
 namespace {
 
+void require_possible(int64_t size) {
+  if (size < 0 || size > INT64_MAX / 8) refuse("size is ", size, ", which no tensor has");
+}
+
 void convert_state(Tensor source, int64_t source_bits, Tensor target, int64_t target_bits,
                    int64_t size, bool is_signed, int64_t key) {
-  if (size < 0 || size > INT64_MAX / 8) refuse("size is ", size, ", which no tensor has");
+  require_possible(size);
   const Operands operands(source);
   const Operand from =
       operands.state(source, {"source", 0}, state_format(source_bits), size, Access::kRead);
@@ -21,23 +25,22 @@ void convert_state(Tensor source, int64_t source_bits, Tensor target, int64_t ta
   run(operands.device(), ConvertState{is_signed}, {{from, to, static_cast<uint64_t>(key), size}});
 }
 
-void sum_squares(Tensors inputs, Tensor total) {
-  const Operands operands(total);
+// Runs a kernel that writes a sum for each chunk, and adds those up.
+template <class Kernel>
+void add_up(const Operands& operands, const Kernel& kernel, std::vector<typename Kernel::Job> jobs,
+            const Tensor& total) {
   auto* result = static_cast<double*>(
       operands.scalar(total, {"total", 0}, ScalarType::Double, Access::kWrite));
   int64_t chunks = 0;
-  for (const Tensor& input : inputs) chunks += chunk_count<SumSquares>(input.numel());
+  for (const auto& job : jobs) chunks += chunk_count<Kernel>(job.size);
   const Tensor scratch = operands.scratch(chunks * sizeof(double));
   double* const sums = static_cast<double*>(scratch.mutable_data_ptr());
-
-  std::vector<SumSquares::Job> jobs;
   double* next = sums;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const int64_t size = inputs[i].numel();
-    jobs.push_back({operands.floats(inputs[i], {"input", i}, size, Access::kRead), next, size});
-    next += chunk_count<SumSquares>(size);
+  for (auto& job : jobs) {
+    job.chunk_sums = next;
+    next += chunk_count<Kernel>(job.size);
   }
-  run(operands.device(), SumSquares{}, jobs);
+  run(operands.device(), kernel, jobs);
   if (!runs_cuda_kernels(operands.device())) {
     *result = std::accumulate(sums, next, 0.0);
     return;
@@ -48,11 +51,38 @@ void sum_squares(Tensors inputs, Tensor total) {
 #endif
 }
 
+void sum_squares(Tensors inputs, Tensor total) {
+  const Operands operands(total);
+  std::vector<SumSquares::Job> jobs;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const int64_t size = inputs[i].numel();
+    jobs.push_back({operands.floats(inputs[i], {"input", i}, size, Access::kRead), nullptr, size});
+  }
+  add_up(operands, SumSquares{}, std::move(jobs), total);
+}
+
+void mean_squares(Tensors packets, std::string codec, Integers sizes, bool cross_terms_only,
+                  Tensor total) {
+  const Format format = codec_format(codec);
+  require_count("sizes", sizes.size(), packets.size());
+  const Operands operands(total);
+  std::vector<MeanSquares::Job> jobs;
+  for (size_t i = 0; i < packets.size(); ++i) {
+    require_possible(sizes[i]);
+    const PacketsOperand received = operands.packets(packets[i], {"packet", i}, format, sizes[i]);
+    jobs.push_back({received.packets, nullptr, sizes[i]});
+  }
+  add_up(operands, MeanSquares{cross_terms_only}, std::move(jobs), total);
+}
+
 const Registration registration{
     {"convert_state(Tensor source, int source_bits, Tensor(a!) target, int target_bits, int size, "
      "bool is_signed, int key) -> ()",
      TORCH_BOX(&convert_state)},
     {"sum_squares(Tensor[] inputs, Tensor(a!) total) -> ()", TORCH_BOX(&sum_squares)},
+    {"mean_squares(Tensor[] packets, str codec, int[] sizes, bool cross_terms_only, "
+     "Tensor(a!) total) -> ()",
+     TORCH_BOX(&mean_squares)},
 };
 
 }  // namespace

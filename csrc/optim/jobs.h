@@ -104,6 +104,17 @@ struct SumSquares {
   };
 };
 
+// The same for the mean of several packets. It can leave out each packet's product with itself.
+struct MeanSquares {
+  static constexpr int kChunkBlocks = 16;
+  struct Job {
+    Packets packets;
+    double* chunk_sums;
+    int64_t size;
+  };
+  bool cross_terms_only;
+};
+
 namespace cuda {
 // *total = the sum of the values, in a fixed order.
 void launch_total(const double* values, int64_t count, double* total, void* stream);

@@ -161,4 +161,30 @@ SCRIMP_DEVICE void run_chunk(const SumSquares&, const SumSquares::Job& job, Chun
   if (is_leader()) job.chunk_sums[chunk.index] = sum;
 }
 
+SCRIMP_DEVICE void run_chunk(const MeanSquares& kernel, const MeanSquares::Job& job, Chunk chunk) {
+  const float share = 1.f / static_cast<float>(job.packets.count);
+  const float own = kernel.cross_terms_only ? 0.f : 1.f;
+  Tile squares;
+  fill(squares, 0.f);
+  for (int b = 0; b < chunk.block_count; ++b) {
+    const Block block = chunk.block(b);
+    Array packet = job.packets.first;
+    Tile earlier;
+    fill(earlier, 0.f);
+    for (int k = 0; k < job.packets.count; ++k, packet.data += job.packets.stride) {
+      Tile x;
+      decode_tile(x, packet, block);
+      zero_padding(x, block);
+      // (earlier + term)^2 - earlier^2, so that no large sums have to cancel.
+      SCRIMP_FOR_PARTS (i) {
+        const Vec term = x.part[i] * share;
+        squares.part[i] += term * (earlier.part[i] * 2.f + term * own);
+        earlier.part[i] += term;
+      }
+    }
+  }
+  const float sum = tile_sum(squares, [](Vec v) { return v; });
+  if (is_leader()) job.chunk_sums[chunk.index] = sum;
+}
+
 }  // namespace scrimp::SCRIMP_TARGET

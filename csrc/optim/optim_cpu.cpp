@@ -8,6 +8,7 @@ SCRIMP_CPU_KERNEL(PrepareStep);
 SCRIMP_CPU_KERNEL(OwnerStep);
 SCRIMP_CPU_KERNEL(ConvertState);
 SCRIMP_CPU_KERNEL(SumSquares);
+SCRIMP_CPU_KERNEL(MeanSquares);
 
 namespace scrimp::SCRIMP_TARGET {
 

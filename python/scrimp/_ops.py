@@ -40,6 +40,7 @@ for _name in (
     "owner_step",
     "convert_state",
     "sum_squares",
+    "mean_squares",
     "pack_mask",
     "unpack_mask",
     "relu",
@@ -202,6 +203,18 @@ def sum_squares(inputs: list[Tensor], device: torch.device) -> Tensor:
     """The float64 sum of all the squares. Each square, and each 4,096 of them, is fp32."""
     total = torch.empty((), dtype=torch.float64, device=device)
     library.sum_squares(inputs, total)
+    return total
+
+
+def mean_squares(
+    packets: list[Tensor], codec: str, sizes: list[int], *, cross_terms_only: bool
+) -> Tensor:
+    """The float64 sum of squares of each matrix's mean, decoded but never stored.
+
+    `cross_terms_only` leaves out each row's product with itself.
+    """
+    total = packets[0].new_empty((), dtype=torch.float64)
+    library.mean_squares(packets, codec, sizes, cross_terms_only, total)
     return total
 
 

@@ -112,6 +112,10 @@ def _norm(device: torch.device) -> None:
     tensors = [_random(dtype).to(device) for dtype in _ops.FLOAT_TYPES]
     actual = _ops.sum_squares(tensors, device).item()
     _assert_close(actual, reference.sum_squares(tensors), rtol=1e-6, atol=0)
+    rows = torch.stack([reference.encode(_random() + 1, None, "onebit") for _ in range(3)])
+    actual = _ops.mean_squares([rows.to(device)], "onebit", [_SIZE], cross_terms_only=True).item()
+    expected = reference.mean_squares(rows, _SIZE, "onebit", cross_terms_only=True)
+    _assert_close(actual, expected, rtol=1e-5, atol=0)
 
 
 def _masks(device: torch.device) -> None:

@@ -4,6 +4,7 @@ from hypothesis import given, strategies
 from torch.testing import assert_close
 
 from scrimp import _ops, reference
+from scrimp.codecs import QSGD, Exact, OneBit, Rotated, TopK
 from scrimp.optim._state import flat_dtype, flat_length
 from tests.support import backends
 from tests.support.tensors import DTYPES, SIZES, Arena, assert_equal, assert_same_bits, awkward
@@ -184,3 +185,21 @@ def test_sum_squares(each_device, dtype):
 def test_sum_squares_of_more_chunks_than_threads_add_up(each_device):
     tensors = [torch.tensor([float(i)], device=each_device) for i in range(1100)]
     assert _ops.sum_squares(tensors, each_device).item() == sum(i * i for i in range(1100))
+
+
+@pytest.mark.parametrize("codec", [Exact(), OneBit(), Rotated(1), QSGD(4), TopK(0.5)], ids=repr)
+@pytest.mark.parametrize("cross_terms_only", [False, True])
+def test_mean_squares(each_device, codec, cross_terms_only):
+    name, options = codec.packet_format(torch.float32), {"cross_terms_only": cross_terms_only}
+    sizes = [1, 255, 256, 4097]
+    matrices = [
+        torch.stack(
+            [codec.encode(torch.randn(size, device=each_device) + 1).data for _ in range(3)]
+        )
+        for size in sizes
+    ]
+    pairs = zip(matrices, sizes, strict=True)
+    expected = sum(reference.mean_squares(m.cpu(), size, name, **options) for m, size in pairs)
+    assert _ops.mean_squares(matrices, name, sizes, **options).item() == pytest.approx(
+        expected, rel=1e-6
+    )

@@ -23,6 +23,7 @@ KERNELS = {
     "OwnerStep": (LOAD, STORE, "VOTE", "SHFL"),
     "ConvertState": (LOAD, STORE),
     "SumSquares": (LOAD,),
+    "MeanSquares": (LOAD,),
     "PackMask": (LOAD, "VOTE"),
     "UnpackMask": (STORE,),
     "Relu": (LOAD, STORE, "VOTE"),

@@ -41,6 +41,7 @@ _ANY_DTYPE: dict[str, Callable[[int, torch.device, torch.dtype], list[Contender]
 }
 _FLOAT32_ONLY: dict[str, Callable[[int, torch.device], list[Contender]]] = {
     "owner-step": _kernel_cases.owner_step,
+    "packet-norm": _kernel_cases.packet_norm,
     "unpack-state": _kernel_cases.unpack_state,
     **_activation_cases.CASES,
 }

@@ -157,6 +157,27 @@ def norm(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]
     return [ours, Contender("torch", lambda: torch.nn.utils.get_total_norm(tensors, foreach=True))]
 
 
+def packet_norm(size: int, device: torch.device) -> list[Contender]:
+    """What clipping needs of four ranks' packets."""
+    packets, outputs = _rank_packets(size, device), _flat_tensors(size, device)
+    sizes = list(map(len, outputs))
+
+    def fused() -> Tensor:
+        return _ops.mean_squares(packets, "onebit", sizes, cross_terms_only=True)
+
+    def unfused() -> Tensor:
+        _ops.decode(packets, outputs, "onebit")
+        total = _ops.sum_squares(outputs, device)
+        for rank in range(_RANKS):
+            _ops.decode([rows[rank] for rows in packets], outputs, "onebit")
+            total -= _ops.sum_squares(outputs, device) / _RANKS**2
+        return total
+
+    assert_close(fused(), unfused(), rtol=0, atol=1e-6 * size)
+    moved = size * _RANKS * _PACKET_BYTES
+    return [Contender("scrimp", fused, moved), Contender("decode, then norm", unfused)]
+
+
 def unpack_state(size: int, device: torch.device) -> list[Contender]:
     values = torch.randn(size, device=device)
     packed = torch.empty(flat_length(size, 8), dtype=torch.uint8, device=device)

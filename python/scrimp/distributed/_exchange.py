@@ -1,6 +1,5 @@
 """The striped two-stage exchange of Seide et al. Buckets leave in one order on every rank."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Container, Iterator
 from typing import Protocol
@@ -95,10 +94,8 @@ class Exchange:
             (), is_noisy * own_squares / ranks**2, dtype=torch.float64, device=device
         )
         for run in self.received(counted):
-            total += _ops.sum_squares(run.decoded(), device)
-            for rank in range(ranks if is_noisy else 0):
-                row = dataclasses.replace(run, packets=[rows[rank] for rows in run.packets])
-                total -= _ops.sum_squares(row.decoded(), device) / ranks**2
+            sizes = [piece.size for piece in run.pieces]
+            total += _ops.mean_squares(*run.for_kernels(), sizes, cross_terms_only=is_noisy)
         return total
 
     def count_step(self) -> None:

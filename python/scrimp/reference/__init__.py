@@ -9,7 +9,14 @@ from scrimp.reference._activations import (
 )
 from scrimp.reference._blocks import encode_rotated
 from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
-from scrimp.reference._optim import owner_step, state_levels, step, sum_squares, unpack_state
+from scrimp.reference._optim import (
+    mean_squares,
+    owner_step,
+    state_levels,
+    step,
+    sum_squares,
+    unpack_state,
+)
 
 __all__ = [
     "activation_levels",
@@ -19,6 +26,7 @@ __all__ = [
     "dequantize",
     "encode",
     "encode_rotated",
+    "mean_squares",
     "owner_step",
     "pack_mask",
     "quantize",

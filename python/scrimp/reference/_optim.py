@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from scrimp.reference._codecs import BLOCK, decode_mean, encode
+from scrimp.reference._codecs import BLOCK, decode, decode_mean, encode
 
 
 def _direction(
@@ -104,3 +104,9 @@ def unpack_state(packed: Tensor, size: int, bits: int, signed: bool) -> Tensor:
 def sum_squares(tensors: Sequence[Tensor]) -> float:
     """The sum of the squares of all elements."""
     return sum(tensor.double().square().sum().item() for tensor in tensors)
+
+
+def mean_squares(packets: Tensor, size: int, codec: str, *, cross_terms_only: bool) -> float:
+    """That of the mean of a matrix's decoded rows, less their own squares if so asked."""
+    shares = torch.stack([decode(row, size, codec).double() / len(packets) for row in packets])
+    return sum_squares([shares.sum(0)]) - cross_terms_only * sum_squares([shares])
