@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     return cluster.on_nodes(_measure, (2, 2), "10gbit", arguments.device, *sizes)
 
 
-def sharded_training(
+def _sharded_training(
     name: str, model: Transformer, device: torch.device, **options: Any
 ) -> torch.optim.Optimizer:
     """Shards the model over four ranks as `name` says, and returns its AdamW."""
@@ -70,7 +70,7 @@ def _measure(device: torch.device, width: int, layers: int) -> list[Row]:
         torch.manual_seed(0)
         model: Any = Transformer(width, layers).to(device)
         model_bytes = sum(param.nbytes for param in model.parameters())
-        optimizer = sharded_training(name, model, device, lr=1e-3)
+        optimizer = _sharded_training(name, model, device, lr=1e-3)
         model.set_requires_gradient_sync(name != OVER_ALL[0])
         torch.manual_seed(dist.get_rank())
         tokens, losses = torch.randint(VOCABULARY, (2, CONTEXT + 1), device=device), []

@@ -15,7 +15,6 @@ _SUITES = {
     "convnet": images.convnet,
     "batch-size": batches.compare,
     "transformer": words.plain,
-    "transformer-fsdp": words.fully_sharded,
     "transformer-clipped": words.clipped,
     "distilgpt2": finetune.distilgpt2,
     "optimizers": optimizers.compare,

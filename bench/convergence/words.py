@@ -7,13 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
 from bench.convergence.runs import Result, Settings, on_each_seed, result
 from bench.data import load_text
-from bench.fsdp import sharded_training
 from bench.models import Transformer, warm_up_and_decay
 from bench.ranks import require_identical_replicas
 from scrimp.codecs import Exact, Rotated
@@ -31,7 +29,6 @@ _SHARDED: dict[str, dict[str, Any]] = {
     "default, clipped": _CLIPPED,
 }
 _HOOK, _POWER_SGD = "compress(ddp)", "torch's PowerSGD, rank 2"
-_FSDP = ("FSDP2", "compress_fsdp", "hybrid ShardedOptimizer")
 _text = functools.cache(load_text)
 
 
@@ -46,11 +43,6 @@ def clipped(settings: Settings) -> dict[str, list[Result]]:
     return on_each_seed(_train, settings, ("Exact, clipped", "default, clipped"))
 
 
-def fully_sharded(settings: Settings) -> dict[str, list[Result]]:
-    """Under FSDP2. `python -m bench fsdp` counts the bytes."""
-    return on_each_seed(_train, settings, _FSDP)
-
-
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
     torch.manual_seed(seed)
     steps, ranks, net = settings.steps or STEPS, dist.get_world_size(), Transformer().to(device)
@@ -61,11 +53,6 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
             net.parameters(), scrimp.optim.AdamW, **ADAMW, **_SHARDED[name]
         )
         stats = optimizer.stats
-    elif name in _FSDP:
-        optimizer = sharded_training(name, net, device, **ADAMW)
-
-        def stats() -> dict[str, float]:
-            return {"bytes_sent": 0}
     else:
         model = DistributedDataParallel(net, bucket_cap_mb=1024)
         optimizer = torch.optim.AdamW(net.parameters(), **ADAMW, fused=True)
@@ -97,10 +84,6 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
-    if name in _FSDP:
-        whole = get_model_state_dict(net, options=StateDictOptions(full_state_dict=True))
-        net = Transformer().to(device)
-        net.load_state_dict(whole)
     require_identical_replicas(net)
     score = net.mean_loss(_text().validation) if dist.get_rank() == 0 else 0.0
     return result(score, stats()["bytes_sent"], losses)
