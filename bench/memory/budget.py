@@ -43,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget-cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--budget-rounds", type=int, default=5, help="0 measures only peaks")
     parser.add_argument(
+        "--budget-timed", nargs="+", metavar="CONTENDER", help="times only these, beside plain"
+    )
+    parser.add_argument(
         "--budget-peaks", type=writable_file, metavar="FILE", help="keeps peaks for a later run"
     )
     parser.add_argument("--budget-plot", type=writable_file, metavar="FILE", help="draws the curve")
@@ -61,8 +64,10 @@ def run(arguments: argparse.Namespace) -> list[Row]:
             rows += _LIMITS[case](arguments.device)
             continue
         peaks = _remembered_peaks(case, arguments.device, arguments.budget_peaks)
-        rounds = arguments.budget_rounds
-        times = on_ranks(_times, 1, arguments.device, case, peaks, rounds) if rounds > 0 else {}
+        rounds, names = arguments.budget_rounds, arguments.budget_timed or _COMPARISONS[case][1]
+        if unknown := set(names) - set(_COMPARISONS[case][1]):
+            raise SystemExit(f"{case} has no {unknown}; choose among {_COMPARISONS[case][1]}")
+        times = on_ranks(_times, 1, arguments.device, case, names, peaks, rounds) if rounds else {}
         rows += (_row(case, name, peaks, times) for name in peaks)
         if case == "curve" and arguments.budget_plot:
             budget_plot.draw(peaks, times, arguments.budget_plot)
@@ -74,10 +79,10 @@ def _row(case: str, name: str, peaks: Peaks, times: dict[str, float]) -> Row:
     return {
         "op": case,
         "contender": name,
-        "ms": 1e3 * times[name] if times else None,
+        "ms": 1e3 * times[name] if name in times else None,
         "peak, MiB": later / 2**20,
         "% of plain": 100 * later / peaks["plain"][1],
-        "% more time": 100 * (times[name] / times["plain"] - 1) if times else None,
+        "% more time": 100 * (times[name] / times["plain"] - 1) if name in times else None,
         "% of budget": 100 * later / budget if budget else None,
         "first step, % of budget": 100 * first / budget if budget else None,
     }
@@ -113,10 +118,10 @@ def _peaks(device: torch.device, case: str) -> Peaks:
     return peaks
 
 
-def _times(device: torch.device, case: str, peaks: Peaks, rounds: int) -> dict[str, float]:
+def _times(device: torch.device, case: str, names: list[str], peaks: Peaks, rounds: int) -> dict[str, float]:
     workload = _workload(case, device)
     steps: dict[str, Callable[[], None]] = {"plain": workload.step}
-    for name in _COMPARISONS[case][1]:
+    for name in names:
         steps[name], budget = build(name, workload, peaks)
         if budget:
             steps[name]()  # The search is at the start of the next, which is not timed either.

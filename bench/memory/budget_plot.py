@@ -20,7 +20,7 @@ def draw(peaks: Peaks, times: dict[str, float], path: Path) -> None:
     figure = Figure((7, 4.2), layout="constrained")
     axes = figure.subplots()
     for kind, (label, style) in _SERIES.items():
-        names = [name for name in peaks if name.split()[0] == kind]
+        names = [name for name in times if name.split()[0] == kind]
         names.sort(key=lambda name: peaks[name][1])
         memory = [100 * peaks[name][1] / peaks["plain"][1] for name in names]
         axes.plot(memory, [times[name] / times["plain"] for name in names], style, label=label)

@@ -55,6 +55,7 @@ void Simulator::start(const Plan& plan) {
   work_ += graph_.op_count() + graph_.value_count() + graph_.stage_count();
   slots_.clear();
   frees_.clear();
+  duplicates_.clear();
   passing_.clear();
   live_ = forward_changes_;
   gathered_at_.assign(graph_.ops.size(), -1);
@@ -97,6 +98,7 @@ void Simulator::replay(int index, int stage, const Plan& plan) {
     const Value& value = graph_.values[output];
     if (states_[output].since >= 0) {
       occupy(slot, slot, value.bytes);
+      duplicates_.emplace_back(slot, output);
       continue;
     }
     begin_life(output, slot, plan[output].keep_from <= stage + 1);
@@ -188,14 +190,28 @@ Schedule Simulator::schedule() {
     if (!graph_.resumed) result.instructions.push_back({Action::kForward, slot, live_[slot]});
   }
   std::ranges::sort(frees_);
-  auto free = frees_.begin();
+  auto free = frees_.begin(), duplicate = duplicates_.begin();
+  std::vector<bool> is_there;
+  for (Form form : result.forms) is_there.push_back(form == kRaw);
   for (const auto [action, target] : slots_) {
     result.instructions.push_back({action, target, live_[slot]});
+    if (action == Action::kLoad) is_there[target] = true;
+    if (action == Action::kReplay || action == Action::kReplayInPlace) {
+      // An op may run again for one output after the last use of another.
+      for (int i = graph_.first_output[target]; i < graph_.first_output[target + 1]; ++i) {
+        const bool is_duplicate =
+            duplicate != duplicates_.end() && *duplicate == std::pair(slot, i);
+        duplicate += is_duplicate;
+        if (!is_duplicate) is_there[i] = true;
+        if (!is_there[i]) result.instructions.push_back({Action::kFree, i, 0});
+      }
+    }
     if (action == Action::kLoad && states_[target].last_load == slot) {
       result.instructions.push_back({Action::kDiscard, target, 0});
     }
     for (; free != frees_.end() && free->first == slot; ++free) {
       result.instructions.push_back({Action::kFree, free->second, 0});
+      is_there[free->second] = false;
     }
     ++slot;
   }

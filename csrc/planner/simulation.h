@@ -81,7 +81,7 @@ class Simulator {
   std::vector<Bytes> live_;  // Differences from slot to slot, until finish() sums them.
   std::vector<Bytes> forward_changes_;
   std::vector<int> gathered_at_, replays_, passing_;
-  std::vector<std::pair<int, int>> frees_;  // Slots and values.
+  std::vector<std::pair<int, int>> frees_, duplicates_;  // Slots and values.
 };
 
 }  // namespace scrimp::planner

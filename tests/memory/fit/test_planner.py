@@ -89,6 +89,14 @@ def test_a_replay_in_place_takes_no_second_copy():
     assert result.peak == 10 and (planner.REPLAY_IN_PLACE, 1, 10) in result.instructions()
 
 
+def test_an_output_that_is_made_again_after_its_last_use_is_freed_again():
+    ops = [(1.0, 0, True, [])]
+    values = [(10, 0, -1, 0, False, present, {}) for present in (planner.RAW, planner.ABSENT)]
+    graph = planner.Graph(ops, values, [(0, 0, [0]), (0, 0, [1])], resumed=True)
+    actions = [row[:2] for row in graph.search(20, GREEDY).instructions()]
+    assert (planner.FREE, 0) in actions[actions.index((planner.REPLAY, 0)) :]
+
+
 def test_a_slow_link_is_used_only_as_far_as_it_hides():
     def swapped(seconds_per_byte):
         ops = [(1.0, 0, True, [i - 1] if i else []) for i in range(40)]
