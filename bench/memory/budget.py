@@ -118,7 +118,9 @@ def _peaks(device: torch.device, case: str) -> Peaks:
     return peaks
 
 
-def _times(device: torch.device, case: str, names: list[str], peaks: Peaks, rounds: int) -> dict[str, float]:
+def _times(
+    device: torch.device, case: str, names: list[str], peaks: Peaks, rounds: int
+) -> dict[str, float]:
     workload = _workload(case, device)
     steps: dict[str, Callable[[], None]] = {"plain": workload.step}
     for name in names:
