@@ -3,7 +3,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from scrimp.distributed import _private
+from scrimp._torch_private import parallel as _private
 from tests.support.ranks import on_ranks
 
 

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from scrimp import _ops
+from scrimp._torch_private import parallel as _private
 from scrimp.codecs import Codec
-from scrimp.distributed import _checks, _private, _registry, _saving
+from scrimp.distributed import _checks, _registry, _saving
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._link import Link
 from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from scrimp import _torch_private
-from scrimp.distributed import _private
+from scrimp._torch_private import parallel as _private
 
 # torch 2.13 renamed it, and warns about the name that 2.11 has.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

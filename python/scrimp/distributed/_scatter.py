@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _ops
+from scrimp._torch_private.parallel import FsdpParameter
 from scrimp.codecs import Codec, Exact
 from scrimp.distributed._link import Link
-from scrimp.distributed._private import FsdpParameter
 from scrimp.distributed._stripes import Piece, pack
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from scrimp.distributed import _private
+from scrimp._torch_private import parallel as _private
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._ledger import local_part
 from scrimp.distributed._link import Link

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 
 
 class Counting(_private.LeanMode):

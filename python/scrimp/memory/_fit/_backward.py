@@ -12,7 +12,8 @@ from torch.autograd.graph import Node
 
 from scrimp import _torch_private
 from scrimp._planner import ABSENT, RAW, Effort
-from scrimp.memory._fit import _private, _probes
+from scrimp._torch_private import recording as _private
+from scrimp.memory._fit import _probes
 from scrimp.memory._fit._budget import Limit, size_text
 from scrimp.memory._fit._course import Course, find_course, lowest_course, refusal, stage_floor
 from scrimp.memory._fit._evictor import Evictor

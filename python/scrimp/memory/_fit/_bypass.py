@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from scrimp import _torch_private
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._records import Buffer
 
 # Their functions hand an input back unchanged, to get a hook into the backward.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from scrimp._planner import ABSENT, LOSSY, SWAPPED
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._stash import Stash, Stasher
 from scrimp.memory._fit._tape import Tape
 from scrimp.memory._fit._trace import NO_LOSS, REPLAY_SECONDS, TracedOp

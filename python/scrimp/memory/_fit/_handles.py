@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from scrimp._torch_private import recording as _private
 from scrimp._torch_private import version
-from scrimp.memory._fit import _private
 from scrimp.memory._fit._records import Buffer, View
 
 _NOTHING = torch.empty(0)

@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from scrimp import _ops
 from scrimp._swap.port import SMALLEST_SWAPPED
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._budget import Limit
 from scrimp.memory._fit._evictor import Evictor
 from scrimp.memory._fit._meter import can_count_memory

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 
 
 class Meter:

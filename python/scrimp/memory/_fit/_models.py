@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scrimp._swap.cell import WINDOW_BYTES
 from scrimp._swap.tensor import is_offloaded
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._recorder import leaves_of, refuse_compilation, tensors_in
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from scrimp._swap.tensor import is_offloaded
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._costs import Costs, Gradient, NodeCost, OpCost
 
 

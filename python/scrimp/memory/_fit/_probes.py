@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scrimp import _torch_private
 from scrimp._layout import element_span
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._costs import Costs, Gradient
 from scrimp.memory._fit._meter import Meter
 from scrimp.memory._fit._nodes import NodeFacts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._handles import Kept, unpack
 from scrimp.memory._fit._step import Step
 from scrimp.memory._fit._traits import KNOWN, learn

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from scrimp import _torch_private
 from scrimp._swap.tensor import is_offloaded
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._traits import Traits
 
 WRITTEN = -1

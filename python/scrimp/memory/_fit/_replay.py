@@ -9,7 +9,7 @@ import torch
 from torch import UntypedStorage
 
 from scrimp import _torch_private
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._records import WRITTEN, Op, Statistic, View, Whole, flat_results
 from scrimp.memory._fit._stash import Stash
 from scrimp.memory._fit._tape import Tape

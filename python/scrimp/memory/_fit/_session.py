@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scrimp import _torch_private
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._recorder import BackwardCatcher, Recorder, tensors_in
 from scrimp.memory._fit._trace import Trace
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._backward import Backward
 from scrimp.memory._fit._budget import Limit
 from scrimp.memory._fit._bypass import unwatch

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from scrimp import _torch_private
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._bypass import was_bypassed, watch
 from scrimp.memory._fit._records import (
     WRITTEN,

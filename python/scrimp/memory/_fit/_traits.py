@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from scrimp.memory._fit import _private
+from scrimp._torch_private import recording as _private
 
 
 def _names(text: str) -> frozenset[str]:

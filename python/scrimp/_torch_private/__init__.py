@@ -1,4 +1,4 @@
-"""Every private name of torch's that scrimp reads. tests/test_torch_private.py pins each."""
+"""Every private name of torch's that scrimp reads. tests/test_torch_private.py pins those here."""
 
 import weakref
 from collections.abc import Iterator
