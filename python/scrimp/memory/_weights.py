@@ -44,8 +44,8 @@ def offload_weights(model: Model, to: Place, device: torch.device | str | None =
         _require_offloadable(model, place)
         # First, so that a model that a full disk leaves half done can still be saved.
         for module in model.modules():
-            module.register_state_dict_post_hook(partial(_save_plain_tensors, module is model))  # type: ignore[no-untyped-call]
-            module.register_load_state_dict_pre_hook(_refuse_to_assign)  # type: ignore[no-untyped-call]
+            module.register_state_dict_post_hook(partial(_save_plain_tensors, module is model))
+            module.register_load_state_dict_pre_hook(_refuse_to_assign)
         _move_parameters(model, Store(place), target)
     for module in model.modules() if target is not None else ():
         for name, buffer in module.named_buffers(recurse=False):
