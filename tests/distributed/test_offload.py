@@ -48,8 +48,10 @@ def compare(_, name, directory):
             assert_equal(train(route, options, True, False), expected)
             assert_equal(train(route, options, True, True), expected)
         params = [torch.ones(1, requires_grad=True, device=route.device)]
-        with pytest.raises(TypeError, match=r"Adam does not take offload=.*scrimp\.optim"):
+        with pytest.raises(TypeError, match=r"does not take offload=.*scrimp\.optim"):
             ShardedOptimizer(params, torch.optim.Adam, offload=route.to)
+        with pytest.raises(TypeError, match="does not take state_bits=8"):
+            ShardedOptimizer([{"params": params, "state_bits": 8}], torch.optim.Adam)
         layer = scrimp.memory.offload_weights(torch.nn.Linear(99, 99), route.to, route.device)
         with pytest.raises(RuntimeError, match="cannot take an offloaded tensor"):
             dist.broadcast(layer.weight.detach(), 0)

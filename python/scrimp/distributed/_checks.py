@@ -61,6 +61,15 @@ def sharded_group(group: Group) -> None:
             raise ValueError(f"ShardedOptimizer does not take {key}={group[key]}; {remedy}")
 
 
+def no_extras_beyond(accepted: Container[str], options: Group) -> None:
+    for name in ("offload", "state_bits"):
+        if name in options and name not in accepted:
+            raise TypeError(
+                f"this optimizer_class does not take {name}={options[name]!r}; use a class of "
+                "scrimp.optim"
+            )
+
+
 def parameter(
     number: int, param: Tensor, device: torch.device, link: Link, *, is_trained: bool
 ) -> None:

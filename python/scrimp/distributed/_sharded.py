@@ -270,6 +270,7 @@ class ShardedOptimizer(Optimizer):
         if isinstance(param_group, dict):
             self._stepper.rules.check(self.defaults | param_group)
             _checks.sharded_group(self.defaults | param_group)
+            _checks.no_extras_beyond(self.defaults, param_group)
             if "offload" in self.defaults:
                 param_group["offload"] = checked_place(self.defaults | param_group)
         first = len(self._roster().params)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from scrimp.distributed import _checks
 from scrimp.distributed._bucket import Run
 from scrimp.distributed._exchange import write_values
 from scrimp.distributed._ledger import Member
@@ -18,20 +19,11 @@ from scrimp.optim._rule import Group, GroupRules, check_max_grad_norm
 from scrimp.optim._state import State
 
 
-def _refuse_our_extras(options: Group, optimizer_class: type[Any]) -> None:
-    for name in ("offload", "state_bits"):
-        if name in options and name not in inspect.signature(optimizer_class).parameters:
-            raise TypeError(
-                f"{optimizer_class.__name__} does not take {name}={options[name]!r}; use a class "
-                "of scrimp.optim"
-            )
-
-
 class TorchStepper(Stepper, GroupRules):
     """Steps fp32 copies of this rank's pieces, and sends how far they moved."""
 
     def __init__(self, optimizer_class: type[Any], arguments: dict[str, Any]) -> None:
-        _refuse_our_extras(arguments, optimizer_class)
+        _checks.no_extras_beyond(inspect.signature(optimizer_class).parameters, arguments)
         extras = {"max_grad_norm": None, "stochastic_rounding": True}
         extras = {key: arguments.pop(key, default) for key, default in extras.items()}
         self._class, self._accepted = optimizer_class, inspect.signature(optimizer_class).parameters
@@ -44,7 +36,6 @@ class TorchStepper(Stepper, GroupRules):
 
     def check(self, group: Group) -> None:
         check_max_grad_norm(group["max_grad_norm"])
-        _refuse_our_extras(group, self._class)
 
     def _alone(self, params: list[Tensor], group: Group) -> Optimizer:
         options = {k: group[k] for k in self._inner.defaults if k in self._accepted}
