@@ -10,11 +10,6 @@ constexpr int kPlaneBytes = kBlock / 8;
 
 // Stores the half-integer nearest to each element of x, and leaves it in `stored`.
 SCRIMP_DEVICE void store(const Tile& x, Tile& stored, int bits, uint8_t* data) {
-  if (bits == 1) {
-    store_signs(x, data);
-    SCRIMP_FOR_PARTS (i) stored.part[i] = x.part[i] >= 0.f ? splat(0.5f) : splat(-0.5f);
-    return;
-  }
   const float half = static_cast<float>(1 << (bits - 1));
   Bits codes[kParts];
   SCRIMP_FOR_PARTS (i) {

@@ -26,10 +26,12 @@ struct Flips {
 };
 
 // The transform of half-integers is exact, so every back end gets the same bits.
-SCRIMP_DEVICE void rotate_back(Tile& levels, const Flips& flips, uint32_t word) {
+template <class Fill>
+SCRIMP_DEVICE void rotate_back(Tile& x, const uint8_t* record, int bits, Fill fill_levels,
+                               const Flips& flips, uint32_t word) {
   const float scale = __builtin_bit_cast(float, word >> 16 << 15);
-  hadamard(levels);
-  SCRIMP_FOR_PARTS (i) levels.part[i] = flips.apply(levels.part[i] * scale, i);
+  hadamard_of_planes(x, record, bits, fill_levels,
+                     [&](int i, Vec v) { return flips.apply(v * scale, i); });
 }
 
 SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, bool wants_decoded, int bits,
@@ -46,23 +48,30 @@ SCRIMP_DEVICE void encode(const Tile& x, Tile& decoded, bool wants_decoded, int 
   const float spacing = bits == 4 ? 0.3352f : bits == 2 ? 0.9957f : 1.5958f;
   const float step = spacing * sqrtf(squares), inverse = is_zero ? 0.f : 1.f / step;
   Tile turned;
-  SCRIMP_FOR_PARTS (i) turned.part[i] = flips.apply(x.part[i] * boost * inverse, i);
-  hadamard(turned);
-  planes::store(turned, decoded, bits, record);
-
-  SCRIMP_FOR_PARTS (i) turned.part[i] *= decoded.part[i];
-  const float overlap = tile_sum(turned, [](Vec v) { return v; });
+  hadamard(turned, [&](int i) { return flips.apply(x.part[i] * boost * inverse, i); });
+  float overlap;
+  if (bits == 1) {
+    store_signs(turned, record);
+    overlap = 0.5f * tile_sum(turned, [](Vec v) { return magnitude(v); });
+  } else {
+    planes::store(turned, decoded, bits, record);
+    SCRIMP_FOR_PARTS (i) turned.part[i] *= decoded.part[i];
+    overlap = tile_sum(turned, [](Vec v) { return v; });
+  }
   const float scale = is_zero ? 0.f : step / (spacing * spacing * overlap) / boost;
   const uint32_t rounded = (__builtin_bit_cast(uint32_t, scale) + 0x4000u) >> 15 << 16;
   const uint32_t word = (is_finite(scale) ? rounded : 0xff800000u) | seed;
   if (is_leader()) write(record + bits * planes::kPlaneBytes, word);
-  if (wants_decoded) rotate_back(decoded, flips, word);
+  const auto fill_levels = [&] {
+    if (bits > 1) return;
+    SCRIMP_FOR_PARTS (i) decoded.part[i] = turned.part[i] >= 0.f ? splat(0.5f) : splat(-0.5f);
+  };
+  if (wants_decoded) rotate_back(decoded, record, bits, fill_levels, flips, word);
 }
 
 SCRIMP_DEVICE void decode(Tile& x, int bits, const uint8_t* record) {
-  planes::load(x, bits, record);
   const uint32_t word = read<uint32_t>(record + bits * planes::kPlaneBytes);
-  rotate_back(x, Flips(word & 0xffffu), word);
+  rotate_back(x, record, bits, [&] { planes::load(x, bits, record); }, Flips(word & 0xffffu), word);
 }
 
 }  // namespace scrimp::SCRIMP_TARGET::rotated

@@ -19,7 +19,7 @@ std::vector<std::string> supported_instruction_sets() {
   std::vector<std::string> names = {"baseline"};
 #if defined(__x86_64__)
   // Every processor with AVX2 has F16C and POPCNT, which that build also uses.
-  if (!__builtin_cpu_supports("avx2")) return names;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
   names.push_back("avx2");
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

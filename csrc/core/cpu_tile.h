@@ -2,6 +2,7 @@
 // core/tile.h states what each primitive does.
 #pragma once
 
+#include "core/cpu_hadamard.h"
 #include "core/cpu_half.h"
 #include "core/formats.h"
 
@@ -117,7 +118,7 @@ template <class Term>
 SCRIMP_DEVICE float tile_sum(const Tile& x, Term term) {
   constexpr int kSums = 16 / kLanes;
   Vec sums[kSums] = {};
-  SCRIMP_UNROLL
+  SCRIMP_UNROLL_PARTS
   for (int i = 0; i < kParts; i += kSums) {
     for (int k = 0; k < kSums; ++k) sums[k] += term(x.part[i + k]);
   }
@@ -131,7 +132,7 @@ template <class OfPart>
 SCRIMP_DEVICE uint32_t tile_max(OfPart of_part) {
   const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
   Bits even = {}, odd = {};
-  SCRIMP_UNROLL
+  SCRIMP_UNROLL_PARTS
   for (int i = 0; i < kParts; i += 2) {
     even = larger(even, of_part(i));
     odd = larger(odd, of_part(i + 1));
@@ -139,49 +140,33 @@ SCRIMP_DEVICE uint32_t tile_max(OfPart of_part) {
   return across_lanes(larger(even, odd), larger)[0];
 }
 
-// Four vectors at a time: independent work to interleave, and two stages for each trip to the
-// cache.
-SCRIMP_DEVICE void butterfly4(Vec& a, Vec& b, Vec& c, Vec& d) {
-  const Vec ab = a + b, ab_apart = a - b, cd = c + d, cd_apart = c - d;
-  a = ab + cd, b = ab_apart + cd_apart, c = ab - cd, d = ab_apart - cd_apart;
+template <class OfPart>
+SCRIMP_DEVICE void hadamard(Tile& x, OfPart of_part) {
+  hadamard_across_vectors(
+      x.part, [&](int i) { return hadamard_within_vector(of_part(i)); },
+      [](int, Vec v) { return v; });
 }
 
-template <int kDistance = 1>
-SCRIMP_DEVICE void hadamard_within_vectors(Vec (&v)[4]) {
-  if constexpr (kDistance < kLanes) {
-    const Vec sign = (lane_numbers() & kDistance) != 0 ? splat(-1.f) : splat(1.f);
-    for (Vec& x : v) x = add_signed(swap_lanes<kDistance>(x), x, sign);
-    hadamard_within_vectors<2 * kDistance>(v);
-  }
-}
-
-SCRIMP_DEVICE void hadamard(Tile& x) {
-  Vec* const p = x.part;
+// A table lookup stands for the unpacking and the first stages. All the sums are exact.
+template <class Fill, class Finish>
+SCRIMP_DEVICE void hadamard_of_planes(Tile& x, const uint8_t* planes, int bits, Fill,
+                                      Finish finish) {
   SCRIMP_UNROLL
-  for (int i = 0; i < kParts; i += 4) {
-    Vec v[4] = {p[i], p[i + 1], p[i + 2], p[i + 3]};
-    hadamard_within_vectors(v);
-    butterfly4(v[0], v[1], v[2], v[3]);
-    for (int k = 0; k < 4; ++k) p[i + k] = v[k];
-  }
-  int span = 4;
-  for (; 4 * span <= kParts; span *= 4) {
-    for (int i = 0; i < kParts; i += 4 * span) {
-      for (int j = i; j < i + span; ++j)
-        butterfly4(p[j], p[j + span], p[j + 2 * span], p[j + 3 * span]);
+  for (int i = 0; i < kParts; ++i) x.part[i] = hadamard_of_signs(planes, i);
+  for (int plane = 1; plane < bits; ++plane) {
+    SCRIMP_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      x.part[i] = x.part[i] * 2.f + hadamard_of_signs(planes + plane * (kBlock / 8), i);
     }
   }
-  for (int j = 0; j + span < kParts; ++j) {
-    const Vec a = p[j], b = p[j + span];
-    p[j] = a + b, p[j + span] = a - b;
-  }
+  hadamard_across_vectors(x.part, [&](int i) { return x.part[i]; }, finish);
 }
 
 template <class OfPart>
 SCRIMP_DEVICE int store_masks(uint8_t* plane, OfPart of_part) {
   constexpr int kPartsPerWord = 16 / kLanes;
   int count = 0;
-  SCRIMP_UNROLL
+  SCRIMP_UNROLL_PARTS
   for (int w = 0; w < kBlock / 16; ++w) {
     uint32_t word = 0;
     for (int k = 0; k < kPartsPerWord; ++k) word |= of_part(w * kPartsPerWord + k) << (k * kLanes);
@@ -196,7 +181,7 @@ SCRIMP_DEVICE int store_signs(const Tile& x, uint8_t* signs) {
 }
 
 SCRIMP_DEVICE void store_plane(const Bits (&codes)[kParts], int bit, uint8_t* plane) {
-  store_masks(plane, [&](int i) { return lanes_with(codes[i], 1u << bit); });
+  store_masks(plane, [&](int i) { return lanes_with(codes[i], bit); });
 }
 
 SCRIMP_DEVICE void load_signs(Tile& x, const uint8_t* signs, float negative, float non_negative) {

@@ -12,6 +12,12 @@
 
 #define SCRIMP_DEVICE inline __attribute__((always_inline))
 #define SCRIMP_UNROLL _Pragma("GCC unroll 16")
+// Unrolling keeps a tile in registers where it fits. Elsewhere it only adds spills.
+#if defined(__AVX512F__)
+#define SCRIMP_UNROLL_PARTS SCRIMP_UNROLL
+#else
+#define SCRIMP_UNROLL_PARTS _Pragma("GCC unroll 4")
+#endif
 
 namespace scrimp::SCRIMP_TARGET {
 
@@ -72,6 +78,8 @@ SCRIMP_DEVICE Vec root(Vec x) {
 SCRIMP_DEVICE Vec add_signed(Vec a, Vec b, Vec sign) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(b, sign, a);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(b, sign, a);
 #else
   return a + b * sign;
 #endif
@@ -91,12 +99,14 @@ SCRIMP_DEVICE uint32_t non_negative_lanes(Vec x) {
 #endif
 }
 
-// Bit i is set where lane i has any bit of `wanted`.
-SCRIMP_DEVICE uint32_t lanes_with(Bits x, uint32_t wanted) {
+// Bit i is set where lane i has this bit.
+SCRIMP_DEVICE uint32_t lanes_with(Bits x, int bit) {
 #if defined(__AVX512F__)
-  return _mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(wanted));
+  return _mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(1 << bit));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)(x << (31 - bit)));
 #else
-  return non_negative_lanes((Vec)((x & wanted) == 0));
+  return non_negative_lanes((Vec)((x & 1u << bit) == 0));
 #endif
 }
 

@@ -14,6 +14,7 @@
 #define SCRIMP_DEVICE __device__ __forceinline__
 // Registers have no addresses: a tile indexed by a loop that is not unrolled spills to memory.
 #define SCRIMP_UNROLL _Pragma("unroll")
+#define SCRIMP_UNROLL_PARTS SCRIMP_UNROLL
 
 namespace scrimp::cuda {
 
@@ -190,7 +191,10 @@ SCRIMP_DEVICE void butterflies_within_lane(Tile& x) {
 
 // The bits of an element's number from the lowest up, as on the CPU: two within a lane, five
 // across lanes, and the half.
-SCRIMP_DEVICE void hadamard(Tile& x) {
+template <class OfPart>
+SCRIMP_DEVICE void hadamard(Tile& x, OfPart of_part) {
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) x.part[i] = of_part(i);
   butterflies_within_lane<1>(x);
   butterflies_within_lane<2>(x);
   SCRIMP_UNROLL
@@ -200,6 +204,14 @@ SCRIMP_DEVICE void hadamard(Tile& x) {
     for (float& own : x.part) own = fmaf(own, sign, __shfl_xor_sync(kAllLanes, own, distance));
   }
   butterflies_within_lane<4>(x);
+}
+
+template <class Fill, class Finish>
+SCRIMP_DEVICE void hadamard_of_planes(Tile& x, const uint8_t*, int, Fill fill, Finish finish) {
+  fill();
+  hadamard(x, [&](int i) { return x.part[i]; });
+  SCRIMP_UNROLL
+  for (int i = 0; i < kParts; ++i) x.part[i] = finish(i, x.part[i]);
 }
 
 // Each lane writes one byte: eight elements, which a pair of neighbouring lanes voted on.

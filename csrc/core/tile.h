@@ -10,7 +10,10 @@
 //   store_floats        the reverse, rounding to nearest; writes only the block's count
 //   tile_sum(x, term)   the sum of term(element), in an order fixed for each back end
 //   tile_max(of_part)   the largest of the integers of_part(i)
-//   hadamard            the Walsh-Hadamard transform, unscaled, in natural order
+//   hadamard(x, of_part)   the Walsh-Hadamard transform of of_part(i), unscaled, in natural order
+//   hadamard_of_planes(x, planes, bits, fill, finish)   finish(i, part) of the transform of the
+//                       half-integers in codecs/planes.h. fill() puts those in x, and is called
+//                       only by a back end that cannot go faster from the planes themselves
 //   store_signs         one bit for each element >= 0, little-endian; returns how many are set
 //   store_plane         the same for one bit of each element's integer
 //   load_signs          one of two values for each bit
@@ -27,7 +30,7 @@
 #include "core/chunks.h"
 
 #define SCRIMP_FOR_PARTS(i) \
-  SCRIMP_UNROLL             \
+  SCRIMP_UNROLL_PARTS       \
   for (int i = 0; i < kParts; ++i)
 
 namespace scrimp::SCRIMP_TARGET {
