@@ -130,6 +130,29 @@ def test_compilation_is_refused_before_or_after():
         calling.step()
 
 
+def test_other_hooks_may_not_hide_a_steps_tensors(tmp_path):
+    case = zoo.chain(2)
+    plan = memory.fit(case.model, "1GiB")
+    for other in (memory.compress_activations(bits=8), memory.offload_activations(tmp_path)):
+        with pytest.raises(RuntimeError, match=r"inside memory\.fit"), plan.step(), other:
+            pass
+        with pytest.raises(RuntimeError, match=r"memory\.fit cannot work inside"), other:
+            case.step()
+        case.step()
+
+
+def test_an_interrupted_step_leaves_the_way_free_for_other_hooks():
+    def interrupt(x, layer):
+        raise KeyboardInterrupt
+
+    case = zoo.on_rows(zoo.Repeated(interrupt))
+    memory.fit(case.model, "1GiB")
+    with pytest.raises(KeyboardInterrupt):
+        case.step()
+    with memory.compress_activations(bits=8):
+        assert torch.utils._python_dispatch._get_current_dispatch_mode() is None
+
+
 def test_budgets_do_not_nest():
     case = zoo.chain(2)
     plan = memory.fit(case.model, "1GiB")

@@ -96,7 +96,7 @@ class Backward:
             if (tensor := buffer.tensor()) is not None and not tensor.is_inference():
                 self._guards[index] = Guard(tensor)
             elif index in tape.held and not buffer.is_saved:
-                tape.held[index] = storage.clone()
+                tape.hold_copy(index, storage)
 
     def _begin(self) -> Runner:
         tape, trace = self._tape, self._trace

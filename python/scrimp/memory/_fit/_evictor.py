@@ -7,13 +7,16 @@ from collections.abc import Mapping, Sequence
 
 from scrimp._planner import ABSENT, LOSSY, SWAPPED
 from scrimp._torch_private import recording as _private
-from scrimp.memory._fit._stash import Stash, Stasher
+from scrimp.memory._fit._stash import Stash
 from scrimp.memory._fit._tape import Tape
-from scrimp.memory._fit._trace import NO_LOSS, REPLAY_SECONDS, TracedOp
+from scrimp.memory._fit._trace import NO_LOSS, REPLAY_SECONDS, Setting, TracedOp
 from scrimp.memory._tolerance import Tolerance
 
 _LONGEST_WALK = 64
 _POLLED_EACH_OP = 32
+# A swap leaves the backward every choice. Where one is possible, a replay or the packed values may
+# take only this share of the limit, since nothing yet tells how much the backward can spare.
+_COMMITTED_SHARE = 1 / 16
 
 
 class Evictor:
@@ -25,17 +28,19 @@ class Evictor:
         self,
         tape: Tape,
         stash: Stash,
-        stasher: Stasher,
+        setting: Setting,
         ops: Sequence[TracedOp],
         losses: Mapping[int, tuple[Tolerance, int]],
     ) -> None:
-        self._tape, self._stash, self._stasher = tape, stash, stasher
+        self._tape, self._stash, self._stasher = tape, stash, setting.stasher
+        self._new_gradient_bytes = setting.new_gradient_bytes
         self._ops, self._losses = ops, losses
         self._shared: list[int] = []  # Held by us, and perhaps still by the program.
         self._offers: list[tuple[float, int]] = []
-        # Replayed ops form groups, each with its seconds, and each fed by some held values.
+        # Replayed ops form groups, each with its seconds and bytes, and each fed by some held values.
         self._parents: dict[int, int] = {}
         self._seconds: dict[int, float] = {}
+        self._bytes: dict[int, int] = {}
         self._fed: dict[int, list[int]] = defaultdict(list)
         self.given_up = 0
         """The bytes of saved values that a plain step would still hold."""
@@ -65,6 +70,7 @@ class Evictor:
 
     def make_room(self, needed: int, limit: int) -> None:
         window = self._stasher.window(limit)
+        most_committed = _COMMITTED_SHARE * (limit - self._new_gradient_bytes)
         has_polled = False
         while self._tape.live + self._stash.nbytes + needed + window > limit:
             if not self._offers:
@@ -74,7 +80,7 @@ class Evictor:
                 has_polled = True
                 continue
             quoted, index = heapq.heappop(self._offers)
-            price, form = self._cheapest(index, window)
+            price, form = self._cheapest(index, window, most_committed)
             if price == math.inf:
                 continue
             if price > quoted:
@@ -83,20 +89,21 @@ class Evictor:
                 self._evict(index, form)
                 self._stash.settle(window)
 
-    def _cheapest(self, index: int, window: int) -> tuple[float, int]:
+    def _cheapest(self, index: int, window: int, most_committed: float) -> tuple[float, int]:
         """The seconds for each byte freed, and the form to take."""
         tape, value = self._tape, self._tape.values[index]
         is_stashed = index in self._stash
         is_ours = index in tape.held and _private.is_only_holder(tape.held[index])
         nbytes = self._stash.size(index) if is_stashed else value.nbytes * is_ours
-        options = [(math.inf, ABSENT)]
+        options = []
         is_replayable = tape.ops[value.op].is_replayable
+        commitments = {}
         if nbytes and is_replayable:
             walk, groups = self._replays(index)
             seconds = sum(map(self._op_seconds, walk)) + sum(self._seconds[g] for g in groups)
             options.append((seconds / nbytes, ABSENT))
-        # A copy made before a write is no longer a buffer, and stays as it is.
-        if nbytes and not is_stashed and id(tape.held[index]) in tape.buffers:
+            commitments[ABSENT] = sum(map(self._op_bytes, walk)) + sum(map(self._bytes.__getitem__, groups))
+        if nbytes and not is_stashed:
             prices = self._stasher.prices(value, self._losses.get(index, NO_LOSS), window)
             for form, (left, store, load) in prices.items():
                 if left < nbytes and (form != LOSSY or is_replayable or not value.is_read):
@@ -104,7 +111,10 @@ class Evictor:
                     waiting = value.nbytes * self._stasher.seconds_per_swapped_byte
                     seconds = store + load + (waiting if form == SWAPPED else 0)
                     options.append((seconds / (nbytes - left), form))
-        return min(options)
+                    commitments[form] = left and left + self._stash.nbytes
+        if SWAPPED in commitments or (is_stashed and window):
+            options = [o for o in options if commitments[o[1]] <= max(0, most_committed)]
+        return min(options, default=(math.inf, ABSENT))
 
     def _evict(self, index: int, form: int) -> None:
         tape, value = self._tape, self._tape.values[index]
@@ -118,6 +128,8 @@ class Evictor:
                 return heapq.heappush(self._offers, (0.0, index))
             if (buffer := tape.buffers.get(id(storage))) is not None:
                 tape.forget(buffer)
+            else:
+                tape.live -= value.nbytes  # It was a copy, made before a write.
             del tape.held[index]
             self.given_up += value.nbytes
         if form != ABSENT:
@@ -125,6 +137,7 @@ class Evictor:
         walk, groups = self._replays(index)
         root = value.op
         seconds = sum(map(self._op_seconds, walk)) + sum(self._seconds.pop(g) for g in groups)
+        self._bytes[root] = sum(map(self._op_bytes, walk)) + sum(map(self._bytes.pop, groups))
         self._parents |= dict.fromkeys((*walk, *groups, root), root)
         self._seconds[root] = seconds
         for op in walk:
@@ -152,6 +165,10 @@ class Evictor:
             self._parents[op] = self._parents[parent]
             op = parent
         return op
+
+    def _op_bytes(self, op: int) -> int:
+        recorded, values = self._tape.ops[op], self._tape.values
+        return sum(values[i].nbytes for i in (*recorded.inputs, *(i for i, _ in recorded.outputs)))
 
     def _op_seconds(self, op: int) -> float:
         return REPLAY_SECONDS + (self._ops[op].seconds if op < len(self._ops) else 0.0)

@@ -35,7 +35,7 @@ class Learner:
         self._setting, self._tape, self._stash, self._limit = setting, tape, stash, limit
         self._ops: list[TracedOp] = []
         self._losses: dict[int, tuple[Tolerance, int]] = {}
-        self.evictor = Evictor(tape, stash, setting.stasher, self._ops, self._losses)
+        self.evictor = Evictor(tape, stash, setting, self._ops, self._losses)
         self.peak = self._unplanned_peak = 0
         self._is_measured = can_count_memory(setting.device)
         self._own_hook, self._latest_hook, self._regions = hook, hook, 0

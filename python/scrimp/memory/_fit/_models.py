@@ -60,6 +60,11 @@ def travelling_bytes(params: Sequence[Tensor]) -> int:
     return min(WINDOW_BYTES, weights) + min(WINDOW_BYTES, gradients)
 
 
+def new_gradient_bytes(params: Sequence[Tensor]) -> int:
+    trained = (param for param in params if param.requires_grad and not is_offloaded(param))
+    return sum(param.nbytes for param in trained if param.grad is None)
+
+
 def signature(model: nn.Module, params: Sequence[Tensor], inputs: object) -> Hashable:
     """Calls with the same one are expected to take the same path. A step checks that they do."""
     described = [

@@ -22,7 +22,6 @@ from scrimp.memory._fit._session import Session, thread
 from scrimp.memory._fit._stash import Stasher
 from scrimp.memory._fit._step import Step
 from scrimp.memory._fit._trace import Setting, Situation, Trace
-from scrimp.memory._turns import require_free
 
 # With this many times the peak to spare, a step is not even checked against its course.
 _AMPLE = 16
@@ -163,11 +162,11 @@ class Plan:
             self._stasher.calibrate(device)
         names = {id(module): name for name, module in model.named_modules()}
         reserve = _models.travelling_bytes(self._params)
-        self._setting = Setting(device, costs, self._stasher, names, reserve)
+        gradients = _models.new_gradient_bytes(self._params)
+        self._setting = Setting(device, costs, self._stasher, names, reserve, gradients)
         return self._setting
 
     def _open(self, model: nn.Module, *, is_block: bool) -> Session:
-        require_free("memory.fit")
         start = partial(self._start, model, is_block)
         return Session(self, start, is_lossy=self._stasher.precision is not None)
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -14,6 +14,7 @@ from scrimp import _torch_private
 from scrimp._torch_private import recording as _private
 from scrimp.memory._fit._recorder import BackwardCatcher, Recorder, tensors_in
 from scrimp.memory._fit._trace import Trace
+from scrimp.memory._turns import holding
 
 Start = Callable[[Recorder, object], Callable[[Trace], None]]
 """Sets a recorder going on a step with these inputs, and returns where its trace is to go."""
@@ -28,6 +29,8 @@ thread = _Thread()
 
 class Session:
     def __init__(self, owner: object, start: Start, is_lossy: bool) -> None:
+        self._turn = ExitStack()
+        self._turn.enter_context(holding("memory.fit", Session.current))
         self.owner, self._start, self._recorder = owner, start, Recorder(is_lossy)
         self._keep: Callable[[Trace], None] | None = None
         self._call: FrameType | None = None
@@ -109,6 +112,7 @@ class Session:
 
     def _close(self) -> None:
         thread.session = self._call = self._handled = None
+        self._turn.close()
         if (step := self._recorder.close()) is not None:
             step.abandon()
 

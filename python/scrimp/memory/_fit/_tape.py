@@ -136,6 +136,11 @@ class Tape:
         if id(tensor.untyped_storage()) not in self.buffers:
             self._track(index, tensor, tensor.untyped_storage()).is_saved = True
 
+    def hold_copy(self, index: int, storage: UntypedStorage) -> None:
+        """For a value whose own storage is about to change."""
+        self.held[index] = storage.clone()
+        self.live += self.values[index].nbytes
+
     def forget(self, buffer: Buffer) -> None:
         """Stops counting a buffer that has died, or is about to."""
         if self.buffers.get(buffer.identity) is buffer:
@@ -207,8 +212,7 @@ class Tape:
             if index is not None and self.outsiders[index].first_reader is not op:
                 self._copy_outsider(index)
         elif self.values[buffer.value].is_read and buffer.value in self.held:
-            self.held[buffer.value] = storage.clone()
-            self.live += self.values[buffer.value].nbytes
+            self.hold_copy(buffer.value, storage)
 
     def _overwrite(self, buffer: Buffer, op: Op, tensor: Tensor) -> None:
         storage, old = tensor.untyped_storage(), self.values[buffer.value]

@@ -34,6 +34,8 @@ class Setting:
     """Of the modules, by identity."""
     reserve: int = 0
     """Memory that offloaded weights take while they travel."""
+    new_gradient_bytes: int = 0
+    """Of the parameters that had no gradient when the model was last looked at."""
 
 
 class TracedOp(NamedTuple):
@@ -185,7 +187,7 @@ class Trace:
             else:
                 present = RAW if is_final or not replayable[value.op] else ABSENT
             loss = self.losses.get(index, NO_LOSS)
-            prices = stasher.prices(value, loss, window) if is_final else {}
+            prices = stasher.prices(value, loss, window) if is_final or situation.present else {}
             released = len(self.ops) if value.released is None else value.released
             is_pinned = index in situation.pinned
             values.append(
