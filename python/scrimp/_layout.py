@@ -49,6 +49,13 @@ def gapless_span(tensor: Tensor) -> range | None:
     return span if len(span) <= tensor.numel() or 0 in tensor.stride() else None
 
 
+def flattened(tensor: Tensor, span: range | None) -> Tensor:
+    """That stretch of its storage or, with none, its elements gathered."""
+    if span is None:
+        return tensor.detach().contiguous().view(-1)
+    return tensor.detach().as_strided((len(span),), (1,), span.start)
+
+
 def spread(flat: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
     """Puts gathered elements back at their strides."""
     return flat.new_empty_strided(shape, strides).copy_(flat.view(shape))

@@ -1,19 +1,17 @@
-"""What one rank can refuse by itself, and the facts that the ranks compare."""
+"""What one rank can refuse by itself."""
 
-from collections.abc import Container, Iterable, Sequence
-from numbers import Real
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from scrimp._layout import memory_order, require_supported
-from scrimp.distributed._ledger import Member, local_part
+from scrimp._layout import require_supported
+from scrimp.distributed._ledger import Member
 from scrimp.distributed._link import Link
 from scrimp.distributed._recipe import as_recipe
 from scrimp.distributed._team import Team
-from scrimp.optim import _shards
 from scrimp.optim._rule import Group
 
 
@@ -132,33 +130,4 @@ def reducing_wrapper(
     return RuntimeError(
         "a DistributedDataParallel wrapper also reduces these gradients, so they travel twice; "
         "drop the wrapper, or call optimizer.attach(wrapper)"
-    )
-
-
-def describe_parameters(params: Sequence[Tensor]) -> list[str]:
-    facts = [f"{len(params)} parameters"]
-    for number, param in enumerate(params):
-        own = local_part(param)
-        order = memory_order(own)
-        facts.append(
-            f"a {'' if param.requires_grad else 'frozen '}parameter {number} of shape "
-            f"{tuple(param.shape)}, {param.dtype} and "
-            f"{f'dimension order {order}' if order else 'the usual layout'}"
-        )
-        if _shards.is_dtensor(param):
-            facts.append(f"a shard of shape {tuple(own.shape)}, placed as {param.placements}")
-    return facts
-
-
-def describe_group(number: int, group: Group) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.tolist()
-        return [plain(item) for item in value] if isinstance(value, tuple | list) else value
-
-    options = {k: plain(v) for k, v in group.items() if k not in ("params", "param_names")}
-    numbers = {k: v for k, v in sorted(options.items()) if isinstance(v, Real | list | None)}
-    return (
-        f"a group {number} of {len(group['params'])} parameters with lr {numbers.pop('lr', None)}, "
-        f"codec {group['codec']} and options {numbers}"
     )

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scrimp import _torch_private
 from scrimp.codecs import Codec, Exact, OneBit
-from scrimp.distributed import _checks, _registry, _saving, _whole
+from scrimp.distributed import _checks, _loading, _registry, _saving, _whole
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._bucket import Run
 from scrimp.distributed._exchange import Exchange, write_values
@@ -153,7 +153,7 @@ class GradientExchange:
         if sorted(states) != list(range(count)):
             raise ValueError(f"the checkpoint has {len(states)} parameters, and the model {count}")
         if "pending" in state_dict:
-            new = _whole.restore(
+            new = _loading.restore(
                 self._exchange, self._extras, states, state_dict["pending"], self._new_member
             )
         else:

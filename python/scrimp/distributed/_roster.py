@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from scrimp.distributed import _checks
+from scrimp.distributed import _facts
 from scrimp.distributed._ledger import Member, new_member
 from scrimp.distributed._recipe import as_recipe, route_for
 from scrimp.optim._rule import Group
@@ -24,7 +24,7 @@ class Roster:
 
     def settings(self) -> list[str]:
         """What the replicas must have in common at every step."""
-        return [_checks.describe_group(number, group) for number, group in enumerate(self.groups)]
+        return [_facts.describe_group(number, group) for number, group in enumerate(self.groups)]
 
     @property
     def clips(self) -> bool:

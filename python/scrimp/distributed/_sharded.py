@@ -17,7 +17,7 @@ from scrimp._hooks import release_gradients, wrappers_of
 from scrimp._layout import Staging, memory_order, ordered
 from scrimp._swap.snapshot import with_plain_tensors
 from scrimp.codecs import Codec
-from scrimp.distributed import _checks, _saving, _whole
+from scrimp.distributed import _checks, _facts, _loading, _saving, _whole
 from scrimp.distributed._engine import Engine
 from scrimp.distributed._exchange import Exchange
 from scrimp.distributed._flight import Flight
@@ -243,7 +243,7 @@ class ShardedOptimizer(Optimizer):
         """
 
         def restore(saved: StateDict) -> dict[Tensor, State]:
-            exchange = _whole.load(self._exchange, self._stepper, self._roster(), saved)
+            exchange = _loading.load(self._exchange, self._stepper, self._roster(), saved)
             self._engine.restart_from(exchange)
             return {member.param: member.state for member in exchange.ledger.members.values()}
 
@@ -291,7 +291,7 @@ class ShardedOptimizer(Optimizer):
         if error is None:
             roster = self._roster()
             facts = [f"the part of the model at {self._team.place or 'no mesh'}"]
-            facts += [*_checks.describe_parameters(roster.params), self._engine.options]
+            facts += [*_facts.describe_parameters(roster.params), self._engine.options]
             facts += roster.settings()
         self._team.agree(self._device, facts, error, common_facts=[self._mode])
         self._team.find_tensor_axes(self._device, roster.params)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from scrimp import optim
 from scrimp.codecs import Codec, Exact
-from scrimp.distributed import _checks
+from scrimp.distributed import _checks, _facts
 from scrimp.distributed._forecast import Forecast
 from scrimp.distributed._ledger import local_part
 from scrimp.distributed._link import Link
@@ -59,7 +59,7 @@ def will_it_pay(
         _check(first, count, link, options)
         _checks.whole_numbers(1, repeats=repeats, rows=len(batch))
         facts = [f"{len(batch)} rows, {repeats=}, {link=} and codec {codec}"]
-        facts += _checks.describe_parameters(list(model.parameters()))
+        facts += _facts.describe_parameters(list(model.parameters()))
         snapshot = Snapshot(model, [])
     except Exception as caught:
         error = caught

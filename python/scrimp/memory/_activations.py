@@ -1,143 +1,86 @@
-"""Swaps out what autograd saves, and brings it back just before the backward wants it."""
+"""Hooks that swap out what autograd saves: one copy of a storage, and no weights."""
 
-import itertools
-import os
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _torch_private
-from scrimp._swap.port import (
-    PINNED,
-    SMALLEST_SWAPPED,
-    Arrival,
-    Place,
-    Port,
-    Shipment,
-    as_place,
-    require_usable,
-    saves_memory,
-)
-from scrimp.memory._saved import ActivationHooks, Saved
+from scrimp._layout import element_span, flattened, gapless_span, is_dense, spread
+from scrimp._swap.port import SMALLEST_SWAPPED, Place, as_place, saves_memory
+from scrimp.memory._saved import Copy, Kept, Restored, is_storable
+from scrimp.memory._shelf import Activation, Use, shelf_for
 from scrimp.memory._swapper import DEFAULT_IN_FLIGHT, byte_count
+from scrimp.memory._turns import holding
+from scrimp.memory._weight_watch import WeightWatch
 
 Result = TypeVar("Result")
 
-# One op unpacks its tensors in any order, so prefetching starts a little above the one in hand.
-_MOST_SAVED_BY_AN_OP = 8
-_FURTHEST_LOOK = 256
 
-
-class _Activation:
-    def __init__(self, flat: Tensor) -> None:
-        self.shipment, self._dtype = Shipment(flat), flat.dtype
-        self.arrival: Arrival | None = None
-
-    def prefetch(self) -> Arrival:
-        self.arrival = arrival = self.arrival or Arrival(self.shipment.whole())
-        return arrival
+class _SwappedCopy(Copy):
+    def __init__(self, tensor: Tensor, span: range, activation: Activation) -> None:
+        super().__init__(tensor, span)
+        self.activation = activation
 
     def get(self) -> Tensor:
-        return self.prefetch().take().view(self._dtype)
+        return self.activation.get()
 
 
-class _Use:
-    """One saving of an activation. Autograd goes through these from the last to the first."""
-
-    def __init__(self, number: int, saved: Saved, activation: _Activation) -> None:
-        self.number, self.saved, self.activation = number, saved, activation
-        self.last_backward: int | None = None
-
-
-class _Shelf:
-    """The activations in one place, in the order in which they were saved."""
-
-    def __init__(self, place: str, window: int) -> None:
-        self.port, self._window = Port(place, window), window
-        self._uses: weakref.WeakValueDictionary[int, _Use] = weakref.WeakValueDictionary()
-        self._numbers = itertools.count()
-        self._present: weakref.WeakSet[_Activation] = weakref.WeakSet()
-        self._lock = threading.RLock()
-
-    def note(self, saved: Saved, activation: _Activation) -> _Use:
-        use = _Use(next(self._numbers), saved, activation)
-        self._uses[use.number] = use
-        return use
-
-    def unpack(self, use: _Use) -> Tensor:
-        with self._lock:
-            use.last_backward = backward = _torch_private.backward_number()
-            self.port.settle()
-            use.activation.prefetch()
-            # Outside a backward somebody is only looking at one tensor.
-            wanted = list(self._wanted_next(use)) if backward >= 0 else []
-            for activation in set(self._present) - {use.activation, *wanted}:
-                activation.arrival = None
-            self._present = weakref.WeakSet(wanted)
-            for activation in wanted:
-                activation.prefetch()
-            try:
-                return use.saved.unpack()
-            finally:
-                if use.activation not in wanted:
-                    use.activation.arrival = None
-
-    def _wanted_next(self, current: _Use) -> Iterator[_Activation]:
-        room, seen = self._window, set[_Activation]()
-        for number in range(
-            current.number + _MOST_SAVED_BY_AN_OP, current.number - _FURTHEST_LOOK, -1
-        ):
-            use = self._uses.get(number)
-            if use is None or use.last_backward == current.last_backward or use.activation in seen:
-                continue
-            if use.activation is not current.activation:
-                room -= use.activation.shipment.nbytes
-                if room < 0 and seen - {current.activation}:
-                    return
-            seen.add(use.activation)
-            yield use.activation
-
-
-_shelves: weakref.WeakValueDictionary[tuple[str, int, int], _Shelf] = weakref.WeakValueDictionary()
-# Pinning is slow, so slabs are kept from step to step. A file goes with its last activation.
-_pinned_shelves: set[_Shelf] = set()
-
-
-class _Offloading(ActivationHooks):
+class _Offloading:
     def __init__(self, place: str, window: int, name: str | None = None) -> None:
-        super().__init__(name)
-        key = place, window, os.getpid()
-        shelf = _shelves.get(key)
-        if shelf is None or not os.access(place, os.W_OK):
-            require_usable(place)
-        self._shelf = _shelves[key] = shelf or _Shelf(place, window)
-        if place == PINNED:
-            _pinned_shelves.add(self._shelf)
+        """Hooks with a name refuse to hide others of ours."""
+        self._shelf, self._name, self._weights = shelf_for(place, window), name, WeightWatch()
+        self._copies: Any = WeakIdKeyDictionary()
+        self._entered: list[ExitStack] = []
 
-    def accepts(self, tensor: Tensor) -> bool:
-        return (
-            saves_memory(self._shelf.port.place, tensor.device)
-            and tensor.nbytes >= SMALLEST_SWAPPED
-        )
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            if self._name is not None:
+                stack.enter_context(holding(self._name))
+            stack.enter_context(self._weights.watching())
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+            self._entered.append(stack.pop_all())
 
-    def store(self, flat: Tensor) -> _Activation:
-        activation = _Activation(flat)
-        self._shelf.port.ship(activation.shipment)
-        return activation
+    def __exit__(self, *exception: object) -> None:
+        self._entered.pop().close()
 
-    def pack(self, tensor: Tensor) -> Any:
-        saved = super().pack(tensor)
-        if isinstance(saved.stored, _Activation):
-            return self._shelf.note(saved, saved.stored)
-        return saved
+    def _pack(self, tensor: Tensor) -> Kept | Use:
+        if not is_storable(tensor) or self._weights.holds(tensor):
+            return Kept(tensor)
+        if (recast := self._weights.recaster(tensor)) is not None:
+            return Restored(tensor, recast)
+        shelf = self._shelf
+        if not saves_memory(shelf.port.place, tensor.device) or tensor.nbytes < SMALLEST_SWAPPED:
+            return Kept(tensor)
+        if (span := _span_to_store(tensor)) is None:
+            gathered, geometry = shelf.put(flattened(tensor, None)), (tensor.shape, tensor.stride())
+            return shelf.note(Restored(tensor, lambda: spread(gathered.get(), *geometry)), gathered)
+        copies = self._copies.setdefault(tensor.untyped_storage(), weakref.WeakSet())
+        copy = next((copy for copy in copies if copy.covers(tensor)), None)
+        if copy is None:
+            copies.add(copy := _SwappedCopy(tensor, span, shelf.put(flattened(tensor, span))))
+        return shelf.note(copy.stand_in(tensor, copy.get), copy.activation)
 
-    def unpack(self, saved: Saved | _Use) -> Tensor:
-        return self._shelf.unpack(saved) if isinstance(saved, _Use) else saved.unpack()
+    def _unpack(self, saved: Kept | Use) -> Tensor:
+        return self._shelf.unpack(saved) if isinstance(saved, Use) else saved.unpack()
+
+
+def _span_to_store(tensor: Tensor) -> range | None:
+    """The stretch of its storage to store. None if its elements have to be gathered."""
+    base, span = _torch_private.base(tensor), element_span(tensor)
+    if base.dtype == tensor.dtype and is_dense(base):
+        whole = element_span(base)
+        # Its siblings are likely to be saved too, as queries, keys and values are. A batch that
+        # is a slice of a whole data set is not worth that.
+        is_inside = whole.start <= span.start and span.stop <= whole.stop
+        if is_inside and 4 * len(span) >= len(whole) and 8 * tensor.numel() >= len(span):
+            return whole
+    # What lies in the gaps may change under another version counter, as an LSTM's gates do.
+    return gapless_span(tensor)
 
 
 def offload_activations(

@@ -1,7 +1,7 @@
 """Hooks that keep saved activations in a few bits."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -14,35 +14,28 @@ from torch.utils.weak import WeakIdKeyDictionary
 from scrimp import _ops, _torch_private
 from scrimp._layout import element_span, is_dense
 from scrimp.memory._packing import Packed, check_precision, pack_indices, pack_mask, quantize
-from scrimp.memory._saved import Saved, is_storable
-from scrimp.memory._tolerance import Call, CallWatch, Tolerance, tolerance
+from scrimp.memory._saved import Copy, Kept, Restored, is_storable, unpack
+from scrimp.memory._tolerance import DELICATE_BITS, Call, CallWatch, Tolerance, tolerance
 from scrimp.memory._turns import holding
 from scrimp.memory._weight_watch import WeightWatch
 
-_DELICATE_BITS = 8
 _serial_numbers = itertools.count()
 
 
-class _Copy:
-    """One tensor packed, which also serves later views of the same elements."""
-
+class _PackedCopy(Copy):
     def __init__(self, packed: Packed, tensor: Tensor, loss: Tolerance) -> None:
+        super().__init__(tensor, element_span(tensor))
         self._packed, self._loss = packed, loss
-        self._facts = tensor.dtype, _torch_private.version(tensor)
-        self._geometry, self._span = _geometry(tensor), element_span(tensor)
-        self._is_dense = is_dense(tensor)
+        # What lies in a view's gaps was not packed.
+        self._only_view = None if is_dense(tensor) else _geometry(tensor)
         self.rank = loss, next(_serial_numbers)
 
     def serves(self, tensor: Tensor, allowed: Tolerance) -> bool:
-        if self._loss > allowed or self._facts != (tensor.dtype, _torch_private.version(tensor)):
-            return False
-        span = element_span(tensor)
-        is_inside = self._span.start <= span.start and span.stop <= self._span.stop
-        return is_inside if self._is_dense else self._geometry == _geometry(tensor)
+        is_whole = self._only_view in (None, _geometry(tensor))
+        return self._loss <= allowed and is_whole and self.covers(tensor)
 
-    def view(self, shape: torch.Size, strides: tuple[int, ...], start: int, closer: bool) -> Tensor:
-        unpacked = self._packed.unpack(subtract_noise=closer)
-        return unpacked.as_strided(shape, strides, start - self._span.start)
+    def get(self, closer: bool) -> Tensor:
+        return self._packed.unpack(subtract_noise=closer)
 
 
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
@@ -67,7 +60,7 @@ class _Compression(AbstractContextManager[None]):
     @contextmanager
     def _installed(self) -> Iterator[None]:
         self._calls.was_compiled = False
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack)
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, unpack)
         with holding("compress_activations"), self._weights.watching(), hooks, self._calls:
             yield
         if self._calls.was_compiled:
@@ -84,24 +77,25 @@ class _Compression(AbstractContextManager[None]):
     def __exit__(self, *exception: Any) -> None:
         self._entered.pop().__exit__(*exception)
 
-    def _pack(self, tensor: Tensor) -> Saved:
+    def _pack(self, tensor: Tensor) -> Kept:
         if not is_storable(tensor) or self._weights.holds(tensor) or _is_trained_leaf(tensor):
-            return Saved(tensor, None)
+            return Kept(tensor)
         kept = self._kept.setdefault(tensor.untyped_storage(), WeakSet())
         # While the graph holds the storage itself, a copy would free nothing.
-        restore = None if kept else self._weights.recaster(tensor) or self._shrink(tensor)
-        saved = Saved(tensor, restore)
-        if restore is None:
-            kept.add(saved)
+        if not kept and (smaller := self._shrink(tensor)) is not None:
+            return smaller
+        kept.add(saved := Kept(tensor))
         return saved
 
-    def _shrink(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+    def _shrink(self, tensor: Tensor) -> Restored | None:
+        if (recast := self._weights.recaster(tensor)) is not None:
+            return Restored(tensor, recast)
         if tensor.numel() < _ops.BLOCK:
             return None
         call = self._calls.call
         allowed = tolerance(tensor, call) if tensor.dtype in _ops.FLOAT_TYPES else Tolerance.NONE
         copies = self._copies.setdefault(tensor.untyped_storage(), WeakSet())
-        if allowed == Tolerance.LITTLE and self._bits in (None, _DELICATE_BITS):
+        if allowed == Tolerance.LITTLE and self._bits in (None, DELICATE_BITS):
             allowed = Tolerance.ANY
         # The choice among several must not depend on the order of a set.
         serving = (copy for copy in copies if copy.serves(tensor, allowed))
@@ -110,11 +104,11 @@ class _Compression(AbstractContextManager[None]):
             packed = self._quantized(tensor, allowed) if allowed else _exactly(tensor, call)
             if packed is None or packed.nbytes >= len(element_span(tensor)) * tensor.itemsize:
                 return None
-            copies.add(copy := _Copy(packed, tensor, allowed))
-        return partial(copy.view, *_geometry(tensor), call is not None and call.takes_any_values)
+            copies.add(copy := _PackedCopy(packed, tensor, allowed))
+        return copy.stand_in(tensor, partial(copy.get, call is not None and call.takes_any_values))
 
     def _quantized(self, tensor: Tensor, allowed: Tolerance) -> Packed:
-        bits = self._bits if allowed == Tolerance.ANY else _DELICATE_BITS
+        bits = self._bits if allowed == Tolerance.ANY else DELICATE_BITS
         return quantize(tensor, bits, self._error_bound)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from scrimp import _torch_private
-from scrimp._layout import gapless_span, is_plain, spread
+from scrimp._layout import flattened, gapless_span, is_plain, spread
 from scrimp._swap.port import (
     Arrival,
     Place,
@@ -44,18 +44,11 @@ class Swapped:
 
     def __init__(self, tensor: Tensor, port: Port) -> None:
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        self._port, self._dtype, self._geometry = (
-            port,
-            tensor.dtype,
-            (tensor.shape, tensor.stride()),
-        )
+        self._port, self._dtype = port, tensor.dtype
+        self._geometry = tensor.shape, tensor.stride()
         span = gapless_span(tensor)
         self._is_gathered = span is None
-        if span is None:
-            flat = tensor.contiguous().view(-1)
-        else:
-            flat = tensor.as_strided((len(span),), (1,), span.start)
-        self._shipment = _WatchedShipment(flat)
+        self._shipment = _WatchedShipment(flattened(tensor, span))
         self._arrival: Arrival | None = None
         if saves_memory(port.place, tensor.device):
             port.ship(self._shipment)

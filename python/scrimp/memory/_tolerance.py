@@ -23,6 +23,10 @@ class Tolerance(enum.IntEnum):
     ANY = 2
 
 
+DELICATE_BITS = 8
+"""For a tensor that can take LITTLE."""
+
+
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from scrimp import memory
-from scrimp.memory._fit import _budget
+from scrimp.memory._fit import _budget, _free_memory
 from tests.memory.fit import zoo
 from tests.memory.fit.helpers import TOLERANCE, plain_peak, profiled_peak
 
@@ -71,7 +71,7 @@ def test_auto_sees_the_limit_of_a_container(tmp_path):
         (folder / "memory.max").write_text(limit)
         (folder / "memory.current").write_text("400\n")
         (folder / "memory.stat").write_text("anon 300\ninactive_file 50\n")
-    assert min(_budget._free_in_cgroups(tmp_path / "membership", tmp_path)) == 650
+    assert min(_free_memory._free_in_cgroups(tmp_path / "membership", tmp_path)) == 650
 
 
 @pytest.mark.parametrize("name", ["chain", "u_net", "gpt2"])

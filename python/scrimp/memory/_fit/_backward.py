@@ -15,16 +15,18 @@ from scrimp._planner import ABSENT, RAW, Effort
 from scrimp._torch_private import recording as _private
 from scrimp.memory._fit import _probes
 from scrimp.memory._fit._budget import Limit, size_text
-from scrimp.memory._fit._course import Course, find_course, lowest_course, refusal, stage_floor
+from scrimp.memory._fit._course import Course, find_course, lowest_course, stage_floor
 from scrimp.memory._fit._evictor import Evictor
-from scrimp.memory._fit._handles import Guard, Handle
+from scrimp.memory._fit._handles import Handle
 from scrimp.memory._fit._meter import can_count_memory
 from scrimp.memory._fit._nodes import reachable
+from scrimp.memory._fit._refusal import refusal
 from scrimp.memory._fit._replay import mark_lost, recover, replaying
 from scrimp.memory._fit._runner import HandlesByStage, Runner, convert
 from scrimp.memory._fit._stash import Stash
 from scrimp.memory._fit._tape import Tape
 from scrimp.memory._fit._trace import Situation, Trace
+from scrimp.memory._saved import Guard
 
 _TOLERANCE = 1.03
 

@@ -4,9 +4,6 @@ import math
 import re
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
-
-import torch
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgt", 1):
@@ -14,8 +11,6 @@ for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {f"{_letter}i": 1024**_power, f"{_letter}ib": 1024**_power}
 _TEXT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|[\d_]*\d)?\.?\d*(?:e[+-]?\d+)?)\s*([a-z]*|%)")
 _FORMS = 'bytes, a size such as "2GiB" or "1.5 GB", a share such as "40%", or "auto"'
-# The rest is for fragmentation, and for libraries that allocate by themselves.
-_USABLE_SHARE_OF_FREE = 0.9
 
 
 class BudgetError(RuntimeError):
@@ -64,46 +59,6 @@ def parse_budget(budget: object) -> Limit | None:
     if number * _UNITS[unit] < 1:
         raise ValueError(f'budget {budget!r} is under one byte; for a share, pass "{number:.0%}"')
     return Limit(min(int(number * _UNITS[unit]), 1 << 62))
-
-
-def free_memory(device: torch.device) -> Limit:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = min(1024 * _field(Path("/proc/meminfo"), "MemAvailable:"), *_free_in_cgroups())
-    return Limit(max(1, int(_USABLE_SHARE_OF_FREE * free)))
-
-
-def _field(path: Path, name: str) -> int:
-    rows = (line.split() for line in path.read_text().splitlines())
-    return next((int(row[1]) for row in rows if row[0] == name), 0)
-
-
-def _free_in_cgroups(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> list[int]:
-    """A container sees the whole machine's memory in /proc, and is killed at its own limit."""
-    free = [1 << 62]
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            top, names = root, ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            top = root / "memory"
-            names = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (top / level for level in (own, *own.parents)):
-            if (folder / names[0]).exists() and (limit := (folder / names[0]).read_text())[
-                0
-            ] != "m":
-                used = int((folder / names[1]).read_text()) - _field(
-                    folder / "memory.stat", names[2]
-                )
-                free.append(int(limit) - used)
-    return free
 
 
 def size_text(nbytes: float, *, round_up: bool = False) -> str:

@@ -37,7 +37,7 @@ class Evictor:
         self._ops, self._losses = ops, losses
         self._shared: list[int] = []  # Held by us, and perhaps still by the program.
         self._offers: list[tuple[float, int]] = []
-        # Replayed ops form groups, each with its seconds and bytes, and each fed by some held values.
+        # Replayed ops form groups, each with its seconds and bytes, and fed by some held values.
         self._parents: dict[int, int] = {}
         self._seconds: dict[int, float] = {}
         self._bytes: dict[int, int] = {}
@@ -102,7 +102,9 @@ class Evictor:
             walk, groups = self._replays(index)
             seconds = sum(map(self._op_seconds, walk)) + sum(self._seconds[g] for g in groups)
             options.append((seconds / nbytes, ABSENT))
-            commitments[ABSENT] = sum(map(self._op_bytes, walk)) + sum(map(self._bytes.__getitem__, groups))
+            commitments[ABSENT] = sum(map(self._op_bytes, walk)) + sum(
+                map(self._bytes.__getitem__, groups)
+            )
         if nbytes and not is_stashed:
             prices = self._stasher.prices(value, self._losses.get(index, NO_LOSS), window)
             for form, (left, store, load) in prices.items():

@@ -13,11 +13,13 @@ from torch import nn
 from scrimp._planner import Effort
 from scrimp._swap.port import Place
 from scrimp.memory._fit import _models, _report
-from scrimp.memory._fit._budget import Limit, free_memory, parse_budget
+from scrimp.memory._fit._budget import Limit, parse_budget
 from scrimp.memory._fit._costs import Costs, import_meta_kernels
-from scrimp.memory._fit._course import Course, refusal
+from scrimp.memory._fit._course import Course
+from scrimp.memory._fit._free_memory import free_memory
 from scrimp.memory._fit._kinds import Kind, Kinds
 from scrimp.memory._fit._recorder import Recorder, refuse_tracing
+from scrimp.memory._fit._refusal import refusal
 from scrimp.memory._fit._session import Session, thread
 from scrimp.memory._fit._stash import Stasher
 from scrimp.memory._fit._step import Step

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from scrimp._torch_private import recording as _private
-from scrimp.memory._fit._handles import Kept, unpack
 from scrimp.memory._fit._step import Step
 from scrimp.memory._fit._traits import KNOWN, learn
+from scrimp.memory._saved import Kept, unpack
 from scrimp.memory._tolerance import CallWatch, Tolerance, tolerance
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)

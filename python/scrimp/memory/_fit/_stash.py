@@ -16,15 +16,13 @@ from scrimp.memory._fit._meter import seconds_of
 from scrimp.memory._fit._records import Value
 from scrimp.memory._packing import Packed, check_precision, pack_mask, quantize
 from scrimp.memory._swapper import Swapped, Swapper
-from scrimp.memory._tolerance import Tolerance
+from scrimp.memory._tolerance import DELICATE_BITS, Tolerance
 
 Price = tuple[int, float, float]
 """The bytes left on the device, and the seconds to store and to load."""
 
-_SMALLEST = SMALLEST_SWAPPED
 _PROBE_ELEMENTS = 1 << 20
 _CALL_SECONDS = 4e-5
-_DELICATE_BITS = 8
 # With an error bound, the size depends on the values, and may grow from step to step.
 _BOUND_MARGIN = 1.1
 
@@ -89,7 +87,7 @@ class Stasher:
     def prices(self, value: Value, loss: tuple[Tolerance, int], window: int) -> dict[int, Price]:
         """For each form that the value can take. `loss` has its compressed size, if known."""
         nbytes, sizes = value.nbytes, {}
-        if nbytes < _SMALLEST or value.is_weight:
+        if nbytes < SMALLEST_SWAPPED or value.is_weight:
             return {}
         if value.is_mask and value.dtype in (torch.bool, *_ops.FLOAT_TYPES):
             sizes[PACKED] = nbytes // value.dtype.itemsize // 8 + 64
@@ -124,7 +122,7 @@ class Stasher:
         assert self.precision is not None
         bits, error_bound = self.precision
         return quantize(
-            flat, bits if allowed == Tolerance.ANY else bits and _DELICATE_BITS, error_bound
+            flat, bits if allowed == Tolerance.ANY else bits and DELICATE_BITS, error_bound
         )
 
 

@@ -12,7 +12,7 @@ from scrimp.memory._fit._backward import Backward
 from scrimp.memory._fit._budget import Limit
 from scrimp.memory._fit._bypass import unwatch
 from scrimp.memory._fit._course import LOSS_COPIES, Course
-from scrimp.memory._fit._handles import Handle, Kept
+from scrimp.memory._fit._handles import Handle
 from scrimp.memory._fit._learner import Learner
 from scrimp.memory._fit._nodes import Save
 from scrimp.memory._fit._records import WRITTEN, Op, has_storage
@@ -22,6 +22,7 @@ from scrimp.memory._fit._stash import Stash
 from scrimp.memory._fit._tape import Tape
 from scrimp.memory._fit._trace import Setting, Trace
 from scrimp.memory._fit._traits import Traits
+from scrimp.memory._saved import Kept
 from scrimp.memory._tolerance import Tolerance
 
 
