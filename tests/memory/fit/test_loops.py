@@ -297,6 +297,37 @@ def test_a_budget_that_is_already_met_keeps_no_tape(budget):
     assert set(modes) == {None} and totals(plan)["recomputed"] == "-"
 
 
+def test_a_budget_that_is_only_just_met_keeps_no_tape():
+    case, modes = _with_mode_probe()
+    assert_exact(case, plain_peak(case), steps=2)
+    modes.clear()
+    case.step()
+    assert set(modes) == {None}
+
+
+def test_smaller_inputs_than_some_that_fitted_keep_no_tape():
+    case, modes = _with_mode_probe()
+    memory.fit(case.model, budget := 5 * plain_peak(case) // 4)
+    case.step()
+    for rows, is_taped in ((1000, False), (37, False), (2000, True), (1500, True), (512, False)):
+        modes.clear()
+        x = torch.randn(rows, 64)
+        assert profiled_peak(lambda x=x: case.model(x).backward()) <= TOLERANCE * budget
+        assert (set(modes) != {None}) == is_taped
+
+
+@pytest.mark.filterwarnings("error:this step could not be foreseen")
+def test_smaller_inputs_that_take_a_longer_path_keep_the_budget():
+    batches = [torch.randn(rows, 64) for rows in (1024, 1000, 1000)]
+    for x, depth in zip(batches, (1, 24, 24), strict=True):
+        x[0, :2] = torch.tensor([depth, -9])
+    case = Case(Branching(), lambda model, number: model(batches[number]))
+    assert_exact(case, budget := 14 * batches[0].nbytes).remove()
+    memory.fit(case.model, budget)
+    case.step()
+    assert profiled_peak(lambda: case.step(number=1)) <= TOLERANCE * budget
+
+
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_evaluation_is_left_alone(context):
     case, modes = _with_mode_probe()

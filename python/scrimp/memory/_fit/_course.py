@@ -104,7 +104,15 @@ def find_course(
             budget = max(budget, result.peak + trace.fixed)
         return Course(trace, situation, budget, result, stages, window)
 
-    usable = _USABLE[situation.present is not None]
+    if (
+        situation.present is None
+        and not limit.share
+        and plain_peak(trace, situation) <= limit.nbytes
+    ):
+        # A step that needs no plan keeps no tape, and so needs no room to spare.
+        usable = 1.0
+    else:
+        usable = _USABLE[situation.present is not None]
     course = attempt(math.inf, usable)
     if course is None and rehearse is not None:
         situation = rehearse(limit.given(trace.unplanned_peak(situation)))
@@ -114,6 +122,12 @@ def find_course(
         course = course or attempt(caution, 1.0, is_last=not caution)
     assert course is not None
     return course
+
+
+def plain_peak(trace: Trace, situation: Situation) -> int:
+    """With every guess allowed in full."""
+    stages = trace.stages(situation, 0, math.inf)
+    return trace.graph(situation, stages, 0, math.inf).unplanned_peak() + trace.fixed
 
 
 def stage_floor(trace: Trace, stages: list[Stage]) -> int:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,18 +65,27 @@ def new_gradient_bytes(params: Sequence[Tensor]) -> int:
     return sum(param.nbytes for param in trained if param.grad is None)
 
 
-def signature(model: nn.Module, params: Sequence[Tensor], inputs: object) -> Hashable:
+class Signature(NamedTuple):
     """Calls with the same one are expected to take the same path. A step checks that they do."""
+
+    sizes: tuple[int, ...]
+    """Of every dimension of every input."""
+    rest: Hashable
+
+
+def signature(
+    model: nn.Module, params: Sequence[Tensor], inputs: object, is_block: bool
+) -> Signature:
+    leaves = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, Tensor | bool | None)]
+    sizes = [n for t in leaves if isinstance(t, Tensor) and not t.is_nested for n in t.shape]
     described = [
-        (None if leaf.is_nested else leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad)
-        if isinstance(leaf, Tensor)
-        else leaf
-        for leaf in leaves_of(inputs)
-        if isinstance(leaf, Tensor | bool | None)
+        (t.dim(), t.is_nested, t.dtype, t.device, t.requires_grad) if isinstance(t, Tensor) else t
+        for t in leaves
     ]
     autocast = [
         torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cpu", "cuda")
     ]
-    placement = params and (params[0].device, params[0].dtype)
+    placement = (params[0].device, params[0].dtype) if params else None
     trained = bytes([param.requires_grad for param in params])
-    return tuple(described), tuple(autocast), model.training, placement or None, trained
+    rest = tuple(described), tuple(autocast), model.training, placement, trained, is_block
+    return Signature(tuple(sizes), rest)

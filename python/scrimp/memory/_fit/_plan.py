@@ -97,6 +97,7 @@ class Plan:
         self._model, self._params = weakref.ref(model), list(model.parameters())
         self._setting: Setting | None = None
         self._latest: tuple[Kind, Limit, Situation] | None = None
+        self._latest_limit = Limit()
         import_meta_kernels()
         if not any(param.is_meta for param in self._params):
             self._survey(model, ())
@@ -190,7 +191,35 @@ class Plan:
     def _start(
         self, model: nn.Module, is_block: bool, recorder: Recorder, inputs: object
     ) -> Callable[[Trace], None]:
-        kind = self._kinds[_models.signature(model, self._params, inputs), is_block]
+        signature = _models.signature(model, self._params, inputs, is_block)
+        course = self._borrowed_course(signature)
+        if course is None:
+            course = self._start_own(self._kinds[signature], model, is_block, recorder, inputs)
+        else:
+            self._watch(course, is_block, recorder)
+
+        def keep(learnt: Trace) -> None:
+            kind = self._kinds[signature]
+            kind.keep(learnt, is_surprise=course is not None)
+            if learnt.nodes:
+                self._latest = kind, self._latest_limit, learnt.situation()
+
+        return keep
+
+    def _renewed_limit(self, setting: Setting) -> Limit:
+        self._latest_limit = self._limit or free_memory(setting.device)
+        return self._latest_limit
+
+    def _borrowed_course(self, signature: _models.Signature) -> Course | None:
+        """Inputs of a new shape need no tape if larger ones have needed none."""
+        kind = self._kinds.next_larger(signature)
+        if kind is None or kind.trace is None:
+            return None
+        return kind.course_to_lend(self._renewed_limit(kind.trace.setting))
+
+    def _start_own(
+        self, kind: Kind, model: nn.Module, is_block: bool, recorder: Recorder, inputs: object
+    ) -> Course | None:
         trace = kind.foreseeable_trace()
         if trace is not None:
             setting = trace.setting
@@ -198,7 +227,7 @@ class Plan:
             setting = self._setting
         else:
             setting = self._survey(model, inputs)
-        limit = self._limit or free_memory(setting.device)
+        limit = self._renewed_limit(setting)
         course = None if trace is None else kind.course(limit, self._effort, trace.situation())
         if course is not None:
             if not course.fits and course.trace.nodes:
@@ -206,14 +235,14 @@ class Plan:
             self._latest = kind, limit, course.situation
         if course is None or not course.is_plain or kind.surprises:
             recorder.record(Step(setting, limit, course, recorder.hook))
-        elif (limit.share >= 1 or course.budget >= _AMPLE * course.peak) and not is_block:
+        else:
+            self._watch(course, is_block, recorder)
+        return course
+
+    def _watch(self, course: Course, is_block: bool, recorder: Recorder) -> None:
+        """Runs a step that is expected to need no plan."""
+        limit = self._latest_limit
+        if (limit.share >= 1 or course.budget >= _AMPLE * course.peak) and not is_block:
             recorder.close()
         else:
             recorder.compare(course.saved_counts, partial(Step.late, course, limit, recorder.hook))
-
-        def keep(learnt: Trace) -> None:
-            kind.keep(learnt, is_surprise=course is not None)
-            if learnt.nodes:
-                self._latest = kind, limit, learnt.situation()
-
-        return keep

@@ -108,7 +108,7 @@ class Recorder:
             self._is_listening = True
 
     def compare(self, counts: list[int], late_step: LateStep) -> None:
-        """Keeps no tape for as long as the saved tensors have these element counts."""
+        """Keeps no tape for as long as the saved tensors have at most these element counts."""
         self._expected, self._late_step = counts, late_step
         self._matched = self._unexpected_bytes = 0
 
@@ -132,7 +132,10 @@ class Recorder:
         if self._late_step is not None:
             if self._is_listening:
                 self._wake()
-            elif self._expected[self._matched : self._matched + 1] == [tensor.numel()]:
+            elif (
+                self._matched < len(self._expected)
+                and tensor.numel() <= self._expected[self._matched]
+            ):
                 self._matched += 1
                 return Kept(tensor)
             else:
