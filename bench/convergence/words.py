@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
+from bench.convergence import bf16_products
 from bench.convergence.runs import Result, Settings, on_each_seed, result
 from bench.data import load_text
 from bench.models import Transformer, warm_up_and_decay
@@ -67,6 +68,8 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
                 return {"bytes_sent": state.compression_stats()[2] * 4 * 2 * (ranks - 1) / ranks}
 
     is_clipped, losses = name.endswith("clipped"), []
+    if is_clipped and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        bf16_products.install()
     schedule, generator = warm_up_and_decay(optimizer, steps), torch.Generator().manual_seed(seed)
     for _ in range(steps):
         parts = (
