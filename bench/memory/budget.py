@@ -11,15 +11,15 @@ import torch
 
 from bench.memory import budget_limits, budget_plot, models
 from bench.memory.budget_contenders import Peaks, build
-from bench.memory.peak import peak_rise, returning_memory
+from bench.memory.peak import keeping_memory, peak_rise, returning_memory
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, writable_file
 from scrimp.bench.timing import interleaved_medians
 
 _SHARES = (70, 50, 35, 25, 18, 13)
 _COMPARISONS: dict[str, tuple[Callable[[torch.device], models.Workload], list[str]]] = {
-    "resnet50": (models.resnet50, ["checkpoint", "fit 60", "fit checkpoint"]),
-    "bert": (models.bert, ["checkpoint", "fit 50", "fit 25", "fit checkpoint"]),
+    "resnet50": (models.resnet50, ["checkpoint", "fit 110", "fit 60", "fit checkpoint"]),
+    "bert": (models.bert, ["checkpoint", "fit 110", "fit 50", "fit 25", "fit checkpoint"]),
     "gpt2": (models.gpt2, ["checkpoint", "fit checkpoint"]),
     "chain": (models.chain, ["fit 6", "fit 110"]),
     "curve": (
@@ -67,7 +67,10 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         rounds, names = arguments.budget_rounds, arguments.budget_timed or _COMPARISONS[case][1]
         if unknown := set(names) - set(_COMPARISONS[case][1]):
             raise SystemExit(f"{case} has no {unknown}; choose among {_COMPARISONS[case][1]}")
-        times = on_ranks(_times, 1, arguments.device, case, names, peaks, rounds) if rounds else {}
+        times = {}
+        if rounds:
+            with keeping_memory():
+                times = on_ranks(_times, 1, arguments.device, case, names, peaks, rounds)
         rows += (_row(case, name, peaks, times) for name in peaks)
         if case == "curve" and arguments.budget_plot:
             budget_plot.draw(peaks, times, arguments.budget_plot)

@@ -20,6 +20,17 @@ def returning_memory() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def keeping_memory() -> Iterator[None]:
+    """Processes started here keep what they free, as a GPU's allocator does.
+
+    By default glibc hands back its heap now and then, and whichever step comes next takes up to a
+    third longer to fault it in again.
+    """
+    with mock.patch.dict(os.environ, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 40)):
+        yield
+
+
 def status_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
