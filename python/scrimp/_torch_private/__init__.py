@@ -1,7 +1,8 @@
 """Every private name of torch's that scrimp reads. tests/test_torch_private.py pins those here."""
 
+import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,9 @@ UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 DATA: Any = vars(torch._C.TensorBase)["data"]
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""Rises whenever the tensor is changed in place."""
+
 
 def group_timeout(group: Any, device: torch.device) -> timedelta:
     timeout: timedelta = group._get_backend(device).options._timeout
@@ -26,11 +30,6 @@ def group_timeout(group: Any, device: torch.device) -> timedelta:
 def divides_by_initial_world_size(ddp_model: Any) -> bool:
     """False inside `ddp_model.join(divide_by_initial_world_size=False)`."""
     return bool(getattr(ddp_model, "_divide_by_initial_world_size", True))
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Rises whenever the tensor is changed in place."""
-    return tensor._version
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What all hooks on saved tensors need: autograd's check for changes, and one copy of a storage."""
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -26,7 +27,7 @@ class Kept:
         return version(self._alias) != self._version
 
     def unpack(self) -> Tensor:
-        if self.is_changed():
+        if version(self._alias) != self._version:
             raise self._refusal(self._alias.shape)
         return self._alias
 
@@ -66,8 +67,8 @@ class Restored(Guard):
         return self._restore()
 
 
-def unpack(saved: Kept) -> Tensor:
-    return saved.unpack()
+# With no Python frame of its own, since it runs for every saved tensor.
+unpack: Callable[[Kept], Tensor] = operator.methodcaller("unpack")
 
 
 class Copy:
