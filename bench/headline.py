@@ -58,7 +58,13 @@ def _build(
     optimizer: torch.optim.Optimizer
     if name == "scrimp":
         optimizer = scrimp.distributed.ShardedOptimizer(
-            model.parameters(), scrimp.optim.AdamW, lr=_LR, state_bits=8, max_grad_norm=_CLIP
+            model.parameters(),
+            scrimp.optim.AdamW,
+            lr=_LR,
+            state_bits=8,
+            max_grad_norm=_CLIP,
+            overlap=True,  # As DDP does.
+            free_gradients=True,
         )
         scrimp.memory.fit(model, budget)
     else:
