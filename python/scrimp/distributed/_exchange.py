@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scrimp import _ops
+from scrimp.distributed import _stats
 from scrimp.distributed._bucket import Bucket, Offer, Run
 from scrimp.distributed._ledger import Ledger
 from scrimp.distributed._link import Link
@@ -142,18 +143,18 @@ class Exchange:
             residual.zero_()
 
     def stats(self) -> dict[str, float]:
-        residuals = self.ledger.residuals()
-        owed = _ops.sum_squares(residuals, residuals[0].device).item() if residuals else 0.0
         members = self.ledger.members.values()
-        if not residuals and not all(member.route.up.lossless for member in members):
-            owed = math.nan
+        is_lossless = all(member.route.up.lossless for member in members)
+        error = _stats.relative_error(
+            self.ledger.residuals(), self.gradient_squares, is_lossless=is_lossless
+        )
         return {
             "steps": self.steps,
             "skipped_steps": self.skips,
             "bytes_sent": self.link.bytes_sent,
-            "compression_ratio": self.plain_bytes / self.packet_bytes if self.packet_bytes else 1.0,
+            "compression_ratio": _stats.compression_ratio(self.plain_bytes, self.packet_bytes),
             "seconds_waited": self.link.seconds_waited,
-            "relative_error": owed and math.sqrt(owed / (self.gradient_squares or math.nan)),
+            "relative_error": error,
             "state_bytes": sum(_bytes_in(member.state) for member in members),
             "buffer_bytes": sum(bucket.buffer_bytes for bucket in self._buckets),
         }

@@ -1,6 +1,5 @@
 """Compresses the gradient traffic of a model that FSDP2 shards, for any optimizer."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from scrimp import _ops
 from scrimp._torch_private import parallel as _private
 from scrimp.codecs import Codec
-from scrimp.distributed import _checks, _registry, _saving
+from scrimp.distributed import _checks, _registry, _saving, _stats
 from scrimp.distributed._agreement import agree
 from scrimp.distributed._link import Link
 from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for
@@ -119,18 +118,16 @@ class ShardExchange:
         """This rank's counts, as `ShardedOptimizer.stats` gives them, for gradients alone."""
         scatters = self._scatters
         residuals = [m.residual for m in self._members() if m.residual is not None]
-        owed = _ops.sum_squares(residuals, residuals[0].device).item() if residuals else 0.0
-        if not residuals and not all(member.codec.lossless for member in self._members()):
-            owed = math.nan
+        is_lossless = all(member.codec.lossless for member in self._members())
         squares = sum(float(s.gradient_squares or 0) for s in scatters)
         packet_bytes = sum(scatter.packet_bytes for scatter in scatters)
         plain_bytes = sum(scatter.plain_bytes for scatter in scatters)
         return {
             "steps": max(scatter.steps for scatter in scatters),
             "bytes_sent": self._link.bytes_sent,
-            "compression_ratio": plain_bytes / packet_bytes if packet_bytes else 1.0,
+            "compression_ratio": _stats.compression_ratio(plain_bytes, packet_bytes),
             "seconds_waited": self._link.seconds_waited,
-            "relative_error": owed and math.sqrt(owed / (squares or math.nan)),
+            "relative_error": _stats.relative_error(residuals, squares, is_lossless=is_lossless),
             "state_bytes": sum(residual.nbytes for residual in residuals),
         }
 
