@@ -5,16 +5,18 @@ import importlib.util
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from bench.memory import budget_limits, budget_plot, models
 from bench.memory.budget_contenders import Peaks, build
+from bench.memory.drift import Timing, between_baselines
 from bench.memory.peak import keeping_memory, peak_rise, returning_memory
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, writable_file
-from scrimp.bench.timing import interleaved_medians
+from scrimp.bench.timing import seconds
 
 _SHARES = (70, 50, 35, 25, 18, 13)
 _COMPARISONS: dict[str, tuple[Callable[[torch.device], models.Workload], list[str]]] = {
@@ -70,22 +72,25 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         times = {}
         if rounds:
             with keeping_memory():
-                times = on_ranks(_times, 1, arguments.device, case, names, peaks, rounds)
+                found = on_ranks(_times, 1, arguments.device, case, names, peaks, rounds)
+            times = {name: Timing(*values) for name, values in found.items()}
         rows += (_row(case, name, peaks, times) for name in peaks)
         if case == "curve" and arguments.budget_plot:
             budget_plot.draw(peaks, times, arguments.budget_plot)
     return rows
 
 
-def _row(case: str, name: str, peaks: Peaks, times: dict[str, float]) -> Row:
-    first, later, budget = peaks[name]
+def _row(case: str, name: str, peaks: Peaks, times: dict[str, Timing]) -> Row:
+    (first, later, budget), timing = peaks[name], times.get(name)
     return {
         "op": case,
         "contender": name,
-        "ms": 1e3 * times[name] if name in times else None,
+        "ms": 1e3 * timing.seconds if timing else None,
         "peak, MiB": later / 2**20,
         "% of plain": 100 * later / peaks["plain"][1],
-        "% more time": 100 * (times[name] / times["plain"] - 1) if name in times else None,
+        "% more time": 100 * (timing.ratio - 1) if timing else None,
+        "least": 100 * (timing.least - 1) if timing else None,
+        "most": 100 * (timing.most - 1) if timing else None,
         "% of budget": 100 * later / budget if budget else None,
         "first step, % of budget": 100 * first / budget if budget else None,
     }
@@ -123,11 +128,13 @@ def _peaks(device: torch.device, case: str) -> Peaks:
 
 def _times(
     device: torch.device, case: str, names: list[str], peaks: Peaks, rounds: int
-) -> dict[str, float]:
+) -> dict[str, list[float]]:
     workload = _workload(case, device)
     steps: dict[str, Callable[[], None]] = {"plain": workload.step}
     for name in names:
         steps[name], budget = build(name, workload, peaks)
-        if budget:
-            steps[name]()  # The search is at the start of the next, which is not timed either.
-    return interleaved_medians(steps, device, rounds)
+        # A budget's search is at the start of its second step.
+        for _ in range(2 if budget else 1):
+            steps[name]()
+    timers = {name: partial(seconds, step, device) for name, step in steps.items()}
+    return {name: list(each) for name, each in between_baselines(timers, "plain", rounds).items()}
