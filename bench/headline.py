@@ -68,7 +68,7 @@ def _build(
         )
         scrimp.memory.fit(model, budget)
     else:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
         caller = DistributedDataParallel(model, gradient_as_bucket_view=True)
         caller.register_comm_hook(None, fp16_compress_hook)
         optimizer = torch.optim.AdamW(model.parameters(), lr=_LR, fused=True)
