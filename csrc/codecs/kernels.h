@@ -25,6 +25,9 @@ SCRIMP_DEVICE void run_chunk(const Encode& kernel, const Encode::Job& job, Chunk
 SCRIMP_DEVICE void run_chunk(const Decode&, const Decode::Job& job, Chunk chunk) {
   for (int b = 0; b < chunk.block_count; ++b) {
     const Block block = chunk.block(b);
+    // Stores retire in order, so one that misses the cache holds up the next block's spills.
+    const Lookahead ahead(job.output, block);
+    SCRIMP_FOR_PARTS (i) ahead.fetch(i);
     Tile x;
     decode_mean(x, job.packets, block);
     store_floats(x, job.output, block);
