@@ -38,6 +38,36 @@ class Trainer {
     for (char*& buffer : buffers_) cudaMalloc(reinterpret_cast<void**>(&buffer), kLongest + kPage);
   }
 
+  // Random work soon waits for everything, which hides these three hazards. Pinned memory only.
+  void overtake() {
+    const Memory from = {buffers_[0], kPage, stream_}, to = {buffers_[1], kPage, stream_};
+    const auto send_noise = [&](size_t start) {
+      kernel([=] { std::memcpy(from.data, &noise[start], kPage); });
+      return engine_.send(from);
+    };
+    const auto expect = [&](Transfer& fetch, size_t start) {
+      fetch.wait();
+      ++checked, wrong += std::memcmp(to.data, &noise[start], kPage) != 0;
+    };
+    {  // A fetch overtakes the send.
+      const Sent sent = send_noise(1);
+      expect(*sent.parcel->fetch(0, to), 1);
+    }
+    {  // The source's next user overtakes a send that was let go.
+      const auto parcel = send_noise(2).parcel;
+      spoil(from);
+      cudaStreamSynchronize(stream_);
+      expect(*parcel->fetch(0, to), 2);
+    }
+    {  // A send into a dropped parcel's space overtakes the fetch from it.
+      auto parcel = send_noise(3).parcel;
+      const auto fetch = parcel->fetch(0, to);
+      parcel.reset();
+      send_noise(4).departure->wait();
+      expect(*fetch, 3);
+    }
+  }
+
   void run() {
     for (int round = 0; round < kRounds; ++round) {
       const size_t choice = held_.empty() ? 0 : below(8);
@@ -121,6 +151,7 @@ int main(int, char** arguments) {
   const auto engine = route.ends_with("pinned")
                           ? to_pinned_memory(0, route == "gpu-whole-pinned")
                           : to_files(directory, is_gpu ? 0 : kHost, !route.ends_with("buffered"));
+  if (route.ends_with("pinned")) Trainer(*engine, is_gpu, 0).overtake();
   std::vector<std::thread> threads;
   for (int seed = 0; seed < kThreads; ++seed) {
     threads.emplace_back([&, seed] { Trainer(*engine, is_gpu, seed).run(); });
