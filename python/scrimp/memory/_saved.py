@@ -27,7 +27,7 @@ class Kept:
         return version(self._alias) != self._version
 
     def unpack(self) -> Tensor:
-        if version(self._alias) != self._version:
+        if self.is_changed():
             raise self._refusal(self._alias.shape)
         return self._alias
 
