@@ -16,7 +16,7 @@ from bench.memory.drift import Timing, between_baselines
 from bench.memory.peak import keeping_memory, peak_rise, returning_memory
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, writable_file
-from scrimp.bench.timing import seconds
+from scrimp.bench.timing import seconds_a_call
 
 _SHARES = (70, 50, 35, 25, 18, 13)
 _COMPARISONS: dict[str, tuple[Callable[[torch.device], models.Workload], list[str]]] = {
@@ -136,5 +136,5 @@ def _times(
         # A budget's search is at the start of its second step.
         for _ in range(2 if budget else 1):
             steps[name]()
-    timers = {name: partial(seconds, step, device) for name, step in steps.items()}
+    timers = {name: partial(seconds_a_call, step, device) for name, step in steps.items()}
     return {name: list(each) for name, each in between_baselines(timers, "plain", rounds).items()}

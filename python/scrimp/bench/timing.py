@@ -19,21 +19,25 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def seconds_a_call(run: Callable[[], object], device: torch.device) -> float:
+    """A GPU is timed over a burst, as in training, where the host runs ahead of the device."""
+    calls = 10 if device.type == "cuda" else 1
+
+    def burst() -> None:
+        for _ in range(calls):
+            run()
+
+    return seconds(burst, device) / calls
+
+
 def interleaved_medians(
     contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, float]:
     """The median seconds of one call of each, after a round to warm up."""
-    # A GPU is timed over a burst, as in training, where the host runs ahead of the device.
-    calls = 10 if device.type == "cuda" else 1
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds + 1):
         # In a fixed order, one contender would always find its tensors warmed by the one before.
         for name, run in order.sample(list(contenders.items()), len(contenders)):
-
-            def burst(run: Callable[[], object] = run) -> None:
-                for _ in range(calls):
-                    run()
-
-            times[name].append(seconds(burst, device) / calls)
+            times[name].append(seconds_a_call(run, device))
     return {name: statistics.median(values[1:]) for name, values in times.items()}
