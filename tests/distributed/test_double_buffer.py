@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from scrimp.codecs import Exact
 from scrimp.distributed import merge_state_dicts
-from scrimp.distributed._link import Link
+from scrimp.distributed._comm.mesh import ProcessGroupCommunicator
 from tests.distributed.helpers import Net, gradients, new_params, sharded, train, weights_of
 from tests.support import backends
 from tests.support.ranks import on_ranks
@@ -212,12 +212,12 @@ def beside_other_features(device):
     options = {"name": "SGD", "weight_decay": 0.5, "codec": Exact()}
     late, prompt = sharded(ours, double_buffer=True, **options), sharded(plain, **options)
 
-    class Gated(Link):
+    class Gated(ProcessGroupCommunicator):
         def wait(self, work):
             assert threading.current_thread() is threading.main_thread() or gate.wait(30)
             super().wait(work)
 
-    late._link.__class__ = Gated
+    late._mesh.comm.__class__ = Gated
     start = train(late, ours, [0])
     assert late.stats()["steps"] == 1
     late.param_groups[0]["lr"] = 7.0

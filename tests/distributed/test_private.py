@@ -8,9 +8,9 @@ from tests.support.ranks import on_ranks
 
 
 def read_names(device):
-    before = _private.groups_joined()
-    dist.new_group([0])
-    assert _private.groups_joined() == before + (dist.get_rank() == 0)
+    group = _private.own_group(dist.group.WORLD, "pinned", {"cpu": "gloo"}, device, read_names)
+    dist.all_reduce(count := torch.ones(()), group=group)
+    assert count == 2 and group is not dist.group.WORLD
 
     wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
     output = wrapper.module.weight.sum() * dist.get_rank()

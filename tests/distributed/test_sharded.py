@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from scrimp import reference
 from scrimp.codecs import Exact, OneBit
-from scrimp.distributed._link import Link
+from scrimp.distributed._comm.mesh import ProcessGroupCommunicator
 from tests.distributed.helpers import gradients, new_params, set_gradients, sharded, train
 from tests.optim.helpers import FULL, torchs
 from tests.support import backends
@@ -192,16 +192,16 @@ def counted_run(device):
     optimizer.step()
     before, events = optimizer.stats(), []
 
-    class Spy(Link):
+    class Spy(ProcessGroupCommunicator):
         def start_all_to_all(self, *arguments):
             events.append("start")
             return super().start_all_to_all(*arguments)
 
         def wait(self, work):
-            events.append("wait")
+            events.extend(["wait"] * (work is not None))
             super().wait(work)
 
-    optimizer._link.__class__ = Spy
+    optimizer._mesh.comm.__class__ = Spy
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     largest = max(event.self_cpu_memory_usage for event in profile.events())

@@ -1,5 +1,7 @@
 """The private names of torch's that model parallelism reads. test_private.py pins each."""
 
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +9,47 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from scrimp._torch_private import group_timeout
 
-def groups_joined() -> int:
-    """torch names a group that only its members make after this count, so theirs must match."""
-    return len(dist.distributed_c10d._world.pg_names)
+
+def own_group(
+    parent: Any, name: str, backends: Mapping[str, str], device: torch.device, owner: object
+) -> Any:
+    """A new group of `parent`'s ranks, which only they call for, and which ends with `owner`.
+
+    `new_group` would not do. It needs the ranks outside a subgroup too, to agree on a name and to
+    split NCCL's communicator, and torch keeps its groups until the process ends.
+    """
+    c10d: Any = dist
+    rank, size = parent.rank(), parent.size()
+    timeout = group_timeout(parent, device)
+    store = c10d.PrefixStore(name, parent.get_group_store())
+    group, made = c10d.ProcessGroup(store, rank, size), {}
+    for kind in dict.fromkeys(backends.values()):
+        own_store = c10d.PrefixStore(kind, store)
+        if kind == "gloo":
+            made[kind] = c10d.ProcessGroupGloo(own_store, rank, size, timeout=timeout)
+        elif kind.startswith("nccl"):
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            made[kind] = c10d.ProcessGroupNCCL(own_store, rank, size, options)
+            weakref.finalize(owner, _end_nccl, made[kind], device)
+        else:
+            ranks, config = dist.get_process_group_ranks(parent), dist.get_backend_config(parent)
+            is_subgroup = size < dist.get_world_size()
+            return dist.new_group(ranks, timeout, config, use_local_synchronization=is_subgroup)
+    for device_type, kind in backends.items():
+        backend_type = getattr(c10d.ProcessGroup.BackendType, "GLOO" if kind == "gloo" else "NCCL")
+        group._register_backend(torch.device(device_type), backend_type, made[kind])
+        group._set_default_backend(backend_type)
+    return group
+
+
+def _end_nccl(backend: Any, device: torch.device) -> None:
+    # Destroying it would wait for the other ranks, whose garbage is collected at other times.
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    backend.abort()
 
 
 def expect_backward(ddp_model: Any, output: Tensor) -> None:

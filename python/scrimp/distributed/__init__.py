@@ -1,18 +1,21 @@
 """Data-parallel training with compressed traffic, on torch.distributed."""
 
-from scrimp.distributed._batch_size import AutoBatchSize
+import sys
+
+from scrimp.distributed._checkpoint.full_state import merge_state_dicts
 from scrimp.distributed._ddp import GradientExchange, compress
-from scrimp.distributed._forecast import Forecast, Prediction
 from scrimp.distributed._fsdp import ShardExchange, compress_fsdp
-from scrimp.distributed._link_speed import LinkSpeed
 from scrimp.distributed._low_rank import LowRank
 from scrimp.distributed._recipe import Recipe
-from scrimp.distributed._rehearsal import StepCosts
-from scrimp.distributed._scaling import LinearScaling
-from scrimp.distributed._sharded import ShardedOptimizer
-from scrimp.distributed._trial import Trial
-from scrimp.distributed._whole import merge_state_dicts
-from scrimp.distributed._will_it_pay import will_it_pay
+from scrimp.distributed._sharded.optimizer import ShardedOptimizer
+from scrimp.distributed._tuning.batch_size import AutoBatchSize, Trial
+from scrimp.distributed._tuning.forecast import Forecast, LinkSpeed, Prediction, StepCosts
+from scrimp.distributed._tuning.scaling import LinearScaling
+from scrimp.distributed._tuning.will_it_pay import will_it_pay
+
+# Users' pickles of forecasts, trials and scalings may name these modules for those classes.
+for _name in ("_forecast", "_link_speed", "_rehearsal", "_scaling", "_trial"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
 
 __all__ = [
     "AutoBatchSize",

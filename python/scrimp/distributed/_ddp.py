@@ -1,9 +1,8 @@
 """Compresses the traffic of a DistributedDataParallel wrapper, for any optimizer."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,24 +11,17 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp import _torch_private
-from scrimp.codecs import Codec, Exact, OneBit
-from scrimp.distributed import _checks, _loading, _registry, _saving, _whole
-from scrimp.distributed._agreement import agree
-from scrimp.distributed._bucket import Run
-from scrimp.distributed._exchange import Exchange, write_values
-from scrimp.distributed._intake import Intake
-from scrimp.distributed._ledger import Ledger, Member, new_member
-from scrimp.distributed._link import Link
-from scrimp.distributed._low_rank import Factors, LowRank
-from scrimp.distributed._recipe import (
-    DEFAULT,
-    UNCOMPRESSED,
-    Recipe,
-    Route,
-    as_recipe,
-    route_for,
-)
-from scrimp.distributed._team import Team
+from scrimp.codecs import Codec
+from scrimp.distributed import _checks, _registry
+from scrimp.distributed._checkpoint import full_state, rank_state
+from scrimp.distributed._comm.communicator import Communicator
+from scrimp.distributed._comm.mesh import Mesh, communicator_for
+from scrimp.distributed._exchange.base import Exchange
+from scrimp.distributed._exchange.low_rank import Bases, LowRankExchange
+from scrimp.distributed._exchange.striped import StripedExchange
+from scrimp.distributed._exchange.table import ParamState, RuleState, ShardTable
+from scrimp.distributed._low_rank import LowRank
+from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for
 from scrimp.optim import _shards
 from scrimp.optim._checkpoint import StateDict, by_number
 
@@ -51,19 +43,18 @@ def compress(
     other arguments are `ShardedOptimizer`'s. Save the result's `state_dict()` with the optimizer's.
     """
     _checks.wrapper(ddp_model)
-    link, error, facts = Link(ddp_model.process_group), None, []
-    try:
+    device = next(param.device for param in ddp_model.parameters() if param.requires_grad)
+    comm = communicator_for(ddp_model.process_group, device)
+    with comm.agreeing() as facts:
         _checks.whole_numbers(1, bucket_size=bucket_size)
         _checks.whole_numbers(0, warmup_steps=warmup_steps)
         carried = _checks.residual_dtype(residual_dtype, error_feedback)
-        ledger = Ledger(link.rank, link.world_size, bucket_size, carried)
-        result = GradientExchange(
-            ddp_model, codec, Exchange(ledger, link, warmup_steps), grad_scaler
-        )
-        facts = [f"codec {codec}, {warmup_steps=}, {bucket_size=} and residuals of {carried}"]
-    except Exception as caught:
-        error = caught
-    agree(link, next(ddp_model.parameters()).device, facts, error)
+        facts.append(f"codec {codec}, {warmup_steps=}, {bucket_size=} and residuals of {carried}")
+        rule = Bases(codec) if isinstance(codec, LowRank) else RuleState()
+        table = ShardTable(comm.rank, comm.size, comm.device, bucket_size, carried, rule)
+        kind = LowRankExchange if isinstance(codec, LowRank) else StripedExchange
+        exchange = kind(Mesh(comm), table, warmup_steps, sends_early=True)
+        result = GradientExchange(ddp_model, codec, exchange, grad_scaler)
     ddp_model.register_comm_hook(result, _hook)
     _registry.note(ddp_model, result)
     return result
@@ -71,27 +62,6 @@ def compress(
 
 def _hook(state: "GradientExchange", bucket: GradBucket) -> torch.futures.Future[Tensor]:
     return state._take(bucket)
-
-
-@dataclass
-class _Averager:
-    """An owner that only passes the mean on. It ends up in `flats`, at the loss's scale."""
-
-    flats: Mapping[int, Tensor]
-    scale: float
-    seed: int
-
-    def write_updates(self, gradients: Run, updates: Run) -> None:
-        write_values(gradients.decoded(), updates, self.seed)
-
-    def apply(self, updates: Run) -> None:
-        outputs = [self.flats[piece.param][piece.span] for piece in updates.pieces]
-        if self.scale == 1:
-            return updates.decode_into(outputs)
-        # In fp32: unscaled, an fp16 gradient may be too small for its dtype.
-        for output, mean in zip(outputs, updates.decoded(), strict=True):
-            torch.div(mean, self.scale, out=output)
-        return None
 
 
 class GradientExchange:
@@ -109,38 +79,35 @@ class GradientExchange:
         scaler: Any,
     ) -> None:
         self._ddp, self._codec, self._scaler = weakref.proxy(ddp_model), codec, scaler
-        self._params = _reduced_parameters(ddp_model)
+        self._exchange, table = exchange, exchange.table
+        self._params = _reduced_parameters(ddp_model, exchange.comm)
         self._numbers = {id(param): number for number, param in enumerate(self._params)}
-        device = self._params[0].device
-        for number, param in enumerate(self._params):
-            if _shards.is_dtensor(param):
-                raise TypeError(f"parameter {number} is a DTensor; use ShardedOptimizer for those")
-            _checks.parameter(number, param, device, exchange.link, is_trained=True)
-        self._intake = Intake(exchange, Team(exchange.link), device)
-        self._extras = Factors(codec.rank) if isinstance(codec, LowRank) else _saving.Extras()
-        self._kind = repr(codec) if isinstance(codec, LowRank) else "mean"
-        exchange.ledger.place_new([self._new_member(number) for number in range(len(self._params))])
-        for member in exchange.ledger.members.values():
-            exchange.ledger.complete(member)
-            self._extras.complete(member)
+        table.place_new(list(map(self._new_entry, range(len(self._params)))))
+        for entry in table.params.values():
+            table.complete(entry, {})
         self._flats: dict[int, Tensor] = {}
         self._futures: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
         self._scale = 1.0
 
     def stats(self) -> dict[str, float]:
         """This rank's counts, as `ShardedOptimizer.stats` gives them."""
-        return self._exchange.stats()
+        return Exchange.stats([self._exchange])
 
     def state_dict(self) -> StateDict:
         """This rank's part: its residuals. It never communicates."""
-        parts, record = _saving.save(self._exchange, self._extras, self._kind)
-        name = _saving.part_name(self._exchange.link.rank, self._exchange.link.world_size)
-        return {"state": parts, "exchange": record, "part": {name: True}}
+        exchange = self._exchange
+        exchange.require_idle("saving")
+        parts, record = rank_state.save(exchange.table, exchange.counts, [{}])
+        return {
+            "state": parts,
+            "exchange": record,
+            "part": {rank_state.own_name(exchange.table): True},
+        }
 
     def full_state_dict(self) -> StateDict:
         """All ranks' state, for any world size. Every rank must call it."""
-        link = self._exchange.link
-        return _whole.assemble({link.rank: self.state_dict()}, link.total)
+        comm = self._exchange.comm
+        return full_state.merge({comm.rank: self.state_dict()}, comm.all_reduce, ())
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -152,54 +119,35 @@ class GradientExchange:
         states, count = by_number(state_dict["state"]), len(self._params)
         if sorted(states) != list(range(count)):
             raise ValueError(f"the checkpoint has {len(states)} parameters, and the model {count}")
-        if "pending" in state_dict:
-            new = _loading.restore(
-                self._exchange, self._extras, states, state_dict["pending"], self._new_member
-            )
-        else:
-            record = state_dict["exchange"]
-            new = _saving.restore(
-                self._exchange, self._extras, self._kind, states, record, self._new_member
-            )
-        self._intake.exchange = new
+        table = self._exchange.table
+        self._exchange.restart(*rank_state.load(table, state_dict, states, [{}], self._new_entry))
 
-    @property
-    def _exchange(self) -> Exchange:
-        return self._intake.exchange
-
-    def _new_member(self, number: int) -> Member:
-        param = self._params[number]
-        if not isinstance(self._codec, LowRank):
-            return new_member(number, param, route_for(param, as_recipe(self._codec)))
-        # No bucket is ever sent. The route says only whether there is a residual to keep.
-        member = new_member(number, param, UNCOMPRESSED)
-        if Factors(self._codec.rank).matrix_shape(param, member.order):
-            member.route = Route(OneBit(), Exact())
-        return member
+    def _new_entry(self, number: int) -> ParamState:
+        param, codec = self._params[number], self._codec
+        route = (
+            Bases(codec).route(param)
+            if isinstance(codec, LowRank)
+            else route_for(param, as_recipe(codec))
+        )
+        return ParamState(number, param, route)
 
     @torch.no_grad()
     def _take(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         exchange, buffer = self._exchange, bucket.buffer()
-        is_striped = not isinstance(self._extras, Factors)
         if not self._futures:
             self._scale = 1.0 if self._scaler is None else 1 / self._scaler.get_scale()
-            if is_striped:
-                self._intake.agree_on_layout()
-                exchange.prepare_buckets()
         # The buffer holds each gradient in its parameter's memory order, and so do we.
         views = zip(bucket.parameters(), bucket.gradients(), strict=True)
         flats = {self._numbers[id(p)]: view.as_strided((view.numel(),), (1,)) for p, view in views}
-        self._flats |= flats
+        used = flats
         if self._ddp.find_unused_parameters or self._ddp.static_graph:
             # DDP drops the result for a parameter that no rank used, and a residual with it.
             is_used = torch.stack([flat.any() for flat in flats.values()]).tolist()
-            self._intake.take_missing(flats)
-            flats = {
-                n: flat for (n, flat), used in zip(flats.items(), is_used, strict=True) if used
-            }
-        self._intake.take_flat(flats, dict.fromkeys(flats, 0), self._scale)
-        if is_striped:
-            exchange.send_offered()
+            used = dict(itertools.compress(flats.items(), is_used))
+        exchange.submit(used, self._scale)
+        exchange.omit(flats)
+        exchange.send_ready()
+        self._flats |= flats
         future: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=[buffer.device] if buffer.is_cuda else None
         )
@@ -215,30 +163,25 @@ class GradientExchange:
         return future
 
     def _finish(self) -> None:
-        exchange, error = self._exchange, None
+        vote = self._exchange.vote(len(self._params), self._check_join)
+        if vote.is_finite:
+            return self._exchange.average(vote.used, self._flats)
+        for _, buffer in self._futures:
+            buffer.fill_(math.nan)
+        if self._scaler is None:
+            # A scaler that we were not told of is about to change its scale.
+            self._exchange.drop_residuals()
+        return None
+
+    def _check_join(self) -> list[str]:
         if not _torch_private.divides_by_initial_world_size(self._ddp):
-            error = ValueError(
+            raise ValueError(
                 "compress() averages over all ranks; leave divide_by_initial_world_size=True"
             )
-        verdict = self._intake.vote(len(self._params), [], error)
-        if not verdict.is_finite:
-            for _, buffer in self._futures:
-                buffer.fill_(math.nan)
-            if self._scaler is None:
-                # A scaler that we were not told of is about to change its scale.
-                exchange.drop_residuals()
-            return
-        if isinstance(self._extras, Factors):
-            used = {number: self._flats[number] for number in sorted(verdict.used)}
-            with torch.autocast(self._intake.device.type, enabled=False):
-                self._extras.average(exchange, used, self._scale)
-        owner = _Averager(self._flats, self._scale, exchange.owner_seed)
-        exchange.send_updates(owner, verdict.used)
-        exchange.count_step()
-        exchange.apply_updates(owner, verdict.used)
+        return []
 
 
-def _reduced_parameters(ddp_model: DistributedDataParallel) -> list[Tensor]:
+def _reduced_parameters(ddp_model: DistributedDataParallel, comm: Communicator) -> list[Tensor]:
     if getattr(ddp_model, "skip_all_reduce_unused_params", False):
         raise ValueError("compress() needs every bucket; drop skip_all_reduce_unused_params=True")
     for name, module in ddp_model.module.named_modules():
@@ -254,4 +197,8 @@ def _reduced_parameters(ddp_model: DistributedDataParallel) -> list[Tensor]:
     ]
     if any(param.is_complex() for param in params):
         raise TypeError("compress() takes no complex parameters; use ShardedOptimizer")
+    for number, param in enumerate(params):
+        if _shards.is_dtensor(param):
+            raise TypeError(f"parameter {number} is a DTensor; use ShardedOptimizer for those")
+        _checks.parameter(number, param, comm.device, comm.backends, is_trained=True)
     return params

@@ -1,21 +1,26 @@
 """Compresses the gradient traffic of a model that FSDP2 shards, for any optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _ops
 from scrimp._torch_private import parallel as _private
-from scrimp.codecs import Codec
-from scrimp.distributed import _checks, _registry, _saving, _stats
-from scrimp.distributed._agreement import agree
-from scrimp.distributed._link import Link
-from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for
-from scrimp.distributed._scatter import Scatter, Scattered
+from scrimp._torch_private.parallel import FsdpParameter
+from scrimp.codecs import Codec, Exact
+from scrimp.distributed import _checks, _registry
+from scrimp.distributed._checkpoint.spec import FORMAT_VERSION, Counts, part_name
+from scrimp.distributed._comm.mesh import Mesh, ProcessGroupCommunicator
+from scrimp.distributed._exchange.partition import fsdp_rows
+from scrimp.distributed._exchange.reduce_scatter import ReduceScatterExchange
+from scrimp.distributed._exchange.table import ParamState, ShardTable
+from scrimp.distributed._recipe import DEFAULT, Recipe, Route, as_recipe, route_for
 from scrimp.optim._checkpoint import StateDict, require_readable_version
 
 
@@ -41,38 +46,41 @@ def compress_fsdp(
     units = [(n, *unit) for n, module in modules.items() for unit in _private.fsdp_units(module)]
     if not units:
         raise TypeError(f"no parameter of this {type(model).__name__} is sharded; call fully_shard")
-    mesh, error, facts, scatters = units[0][1], None, [], {}
-    link = Link(mesh.get_group(mesh.ndim - 1))
-    try:
+    mesh, by_name = units[0][1], dict[str, _Unit]()
+    comm = ProcessGroupCommunicator(mesh.get_group(mesh.ndim - 1), torch.device(mesh.device_type))
+    with comm.agreeing() as facts:
         _checks.whole_numbers(0, warmup_steps=warmup_steps)
         carried, recipe = _checks.residual_dtype(residual_dtype, error_feedback), as_recipe(codec)
-        facts, count = [f"codec {codec}, {warmup_steps=} and residuals of {carried}"], 0
-        owners: dict[int, Scatter] = {}
+        facts.append(f"codec {codec}, {warmup_steps=} and residuals of {carried}")
+        made: dict[int, _Unit] = {}
         for name, own_mesh, params in units:
-            _check_unit(name, own_mesh, mesh, is_taken=name in scatters, module=modules[name])
-            if id(params[0].sharded) in owners:  # fully_shard was given a list of modules.
-                scatters[name] = owners[id(params[0].sharded)]
-                continue
-            members = [
-                Scattered(number, param, route_for(param.sharded, recipe).up)
-                for number, param in enumerate(params, count)
-            ]
-            for member in members:
-                _check_member(member)
-            facts.append(f"a module '{name}' of shapes {[tuple(p.shape) for p in params]}")
-            scatters[name] = Scatter(members, link, warmup_steps, carried, grad_scaler)
-            owners[id(params[0].sharded)], count = scatters[name], count + len(params)
-    except Exception as caught:
-        error = caught
-    agree(link, torch.device(mesh.device_type), facts, error)
-    exchange = ShardExchange(list(owners.values()), link)
-    for name, scatter in scatters.items():
+            _check_unit(name, own_mesh, mesh, is_taken=name in by_name, module=modules[name])
+            # Where fully_shard was given a list of modules, they share one unit.
+            if (key := id(params[0].sharded)) not in made:
+                sources = dict(enumerate(params, sum(len(unit.sources) for unit in made.values())))
+                table = ShardTable(
+                    comm.rank,
+                    comm.size,
+                    params[0].sharded.device,
+                    0,
+                    carried,
+                    partitioner=fsdp_rows,
+                )
+                table.place(
+                    [[_new_entry(*source, recipe, comm.size) for source in sources.items()]]
+                )
+                exchange = ReduceScatterExchange(Mesh(comm), table, warmup_steps)
+                made[key] = _Unit(sources, exchange, comm, grad_scaler)
+                facts.append(f"a module '{name}' of shapes {[tuple(p.shape) for p in params]}")
+            by_name[name] = made[key]
+    result = ShardExchange(list(made.values()), comm)
+    for name, unit in by_name.items():
         module: Any = modules[name]
-        module.set_custom_reduce_scatter(scatter)
-        # The hook also holds the exchange, which so lives as long as the model does.
-        module.register_forward_pre_hook(partial(scatter.watch, exchange))
-        _registry.note(module, exchange)
-    return exchange
+        module.set_custom_reduce_scatter(unit)
+        # The hook also holds the result, which so lives as long as the model does.
+        module.register_forward_pre_hook(partial(unit.watch, result))
+        _registry.note(module, result)
+    return result
 
 
 def _check_unit(name: str, mesh: Any, first: Any, *, is_taken: bool, module: Any) -> None:
@@ -92,100 +100,191 @@ def _check_unit(name: str, mesh: Any, first: Any, *, is_taken: bool, module: Any
         raise ValueError(f"{where} is compressed already; call compress_fsdp once")
 
 
-def _check_member(member: Scattered) -> None:
-    param: Any = member.source.sharded
+def _new_entry(number: int, source: FsdpParameter, recipe: Recipe, ranks: int) -> ParamState:
+    param: Any = source.sharded
     if all(placement.is_replicate() for placement in param.placements):
         raise ValueError(
-            f"parameter {member.number} is replicated, so it is never reduce-scattered; use "
+            f"parameter {number} is replicated, so it is never reduce-scattered; use "
             "fully_shard, or ShardedOptimizer on a plain model"
         )
     if param.requires_grad and param.dtype not in _ops.FLOAT_TYPES:
         raise TypeError(
-            f"parameter {member.number} has dtype {param.dtype}; convert it to float32, bfloat16 "
-            "or float16"
+            f"parameter {number} has dtype {param.dtype}; convert it to float32, bfloat16 or "
+            "float16"
         )
+    route = Route(route_for(param, recipe).up, Exact())
+    return ParamState(number, param, route, size=ranks * source.shard_shape.numel())
+
+
+class _Unit:
+    """What FSDP calls in place of one module's reduce-scatter.
+
+    FSDP's buffer has a row for each rank, which holds that rank's padded shard of each parameter
+    that got a gradient. This class finds out which those are, and hands them to its exchange.
+    """
+
+    def __init__(
+        self,
+        sources: dict[int, FsdpParameter],
+        exchange: ReduceScatterExchange,
+        comm: ProcessGroupCommunicator,
+        scaler: Any,
+    ) -> None:
+        self.sources, self.exchange, self._comm, self._scaler = sources, exchange, comm, scaler
+        self._watched: Any = WeakIdKeyDictionary()
+        self._have_gradients: set[int] = set()
+        for number in self._trained():
+            exchange.table.complete(exchange.table.params[number], {})
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def watch(self, *_: object) -> None:
+        """A forward pre-hook. FSDP leaves unused parameters out, and does not say which."""
+        for number, source in self.sources.items():
+            gathered = getattr(source.module, source.name)
+            if gathered.requires_grad and gathered not in self._watched:
+                note = partial(_add, self._have_gradients, number)
+                self._watched[gathered] = gathered.register_post_accumulate_grad_hook(note)
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        sizes, ranks = self._present(output_tensor.numel()), self._comm.size
+        inputs = input_tensor.view(ranks, -1).split(list(sizes.values()), 1)
+        outputs = dict(zip(sizes, output_tensor.split(list(sizes.values())), strict=True))
+        factor = _times_the_mean(op, ranks)
+        # FSDP may have been given another group of the same ranks since.
+        self._comm.use_group(group)
+        scale = 1.0 if self._scaler is None else 1 / self._scaler.get_scale()
+        self.exchange.submit(dict(zip(sizes, inputs, strict=True)), scale)
+        self.exchange.average(sizes, outputs, factor)
+
+    def _trained(self) -> list[int]:
+        return [number for number, source in self.sources.items() if source.sharded.requires_grad]
+
+    def _present(self, size: int) -> dict[int, int]:
+        """The parameters in a row of `size` elements, each with its own length."""
+        seen = sorted(self._have_gradients)
+        self._have_gradients.clear()
+        for numbers in (self._trained(), seen):
+            sizes = {number: self.sources[number].shard_shape.numel() for number in numbers}
+            if sum(sizes.values()) == size:
+                return {number: length for number, length in sizes.items() if length}
+        raise RuntimeError(
+            f"FSDP is reducing {size} elements a rank, which are not those of the parameters that "
+            "were seen to get gradients; call the module itself and not one of its methods, or "
+            "freeze the parameters that are not used"
+        )
+
+
+def _add(numbers: set[int], number: int, _: Tensor) -> None:
+    numbers.add(number)
+
+
+def _times_the_mean(op: Any, ranks: int) -> float:
+    if op == dist.ReduceOp.AVG:
+        return 1.0
+    if op == dist.ReduceOp.SUM:
+        return ranks
+    if op == dist.ReduceOp.PREMUL_SUM:
+        return ranks * float(op.factor)
+    raise ValueError(f"FSDP asked for the reduction {op}; compress_fsdp takes sums and means")
 
 
 class ShardExchange:
     """What `compress_fsdp` returns. Save its `state_dict()` with the optimizer's."""
 
-    def __init__(self, scatters: list[Scatter], link: Link) -> None:
-        self._scatters, self._link = scatters, link
+    def __init__(self, units: list[_Unit], comm: ProcessGroupCommunicator) -> None:
+        self._exchanges, self._comm = [unit.exchange for unit in units], comm
+        self._sources = {n: source for unit in units for n, source in unit.sources.items()}
         # By global rank: under tensor or pipeline parallelism, several groups save side by side.
-        self._name = _saving.part_name(dist.get_rank(), dist.get_world_size())
+        self._name = part_name(dist.get_rank(), dist.get_world_size())
 
     def stats(self) -> dict[str, float]:
         """This rank's counts, as `ShardedOptimizer.stats` gives them, for gradients alone."""
-        scatters = self._scatters
-        residuals = [m.residual for m in self._members() if m.residual is not None]
-        is_lossless = all(member.codec.lossless for member in self._members())
-        squares = sum(float(s.gradient_squares or 0) for s in scatters)
-        packet_bytes = sum(scatter.packet_bytes for scatter in scatters)
-        plain_bytes = sum(scatter.plain_bytes for scatter in scatters)
-        return {
-            "steps": max(scatter.steps for scatter in scatters),
-            "bytes_sent": self._link.bytes_sent,
-            "compression_ratio": _stats.compression_ratio(plain_bytes, packet_bytes),
-            "seconds_waited": self._link.seconds_waited,
-            "relative_error": _stats.relative_error(residuals, squares, is_lossless=is_lossless),
-            "state_bytes": sum(residual.nbytes for residual in residuals),
-        }
+        stats = ReduceScatterExchange.stats(self._exchanges)
+        return {key: stats[key] for key in stats if key not in ("skipped_steps", "buffer_bytes")}
 
     def state_dict(self) -> StateDict:
         """This rank's part: its residuals. It never communicates."""
-        return {self._name: self._saved(lambda member, rows: rows)}
+        return {self._name: self._saved(lambda _, rows: rows)}
 
     def full_state_dict(self) -> StateDict:
         """The mean of the ranks' residuals, for any world size. Every rank must call it."""
 
-        def mean(member: Scattered, rows: Tensor) -> Tensor:
-            total = self._link.total(member.from_rows(rows).float())
-            return total.div_(self._link.world_size).cpu()
+        def mean(source: FsdpParameter, rows: Tensor) -> Tensor:
+            shards = rows.view(len(rows), *source.shard_shape).unbind()
+            whole = torch.cat(shards, source.dim).narrow(source.dim, 0, source.shape[source.dim])
+            return self._comm.all_reduce(whole.contiguous().float()).div_(self._comm.size).cpu()
 
         return {"pending": self._saved(mean)}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own part or a full state dict, or else raises and changes nothing."""
-        is_whole = "pending" in state_dict
+        is_whole, ranks = "pending" in state_dict, self._comm.size
         saved = state_dict.get("pending" if is_whole else self._name)
         if not isinstance(saved, dict) or "residuals" not in saved:
             raise ValueError(
                 f"the checkpoint has the keys {list(state_dict)[:4]}, but this is {self._name}. "
                 "Load what compress_fsdp saved on this rank, or its full_state_dict()"
             )
-        require_readable_version(saved["format_version"], _saving.FORMAT_VERSION)
-        ranks, members = self._link.world_size, {str(m.number): m for m in self._members()}
+        require_readable_version(saved["format_version"], FORMAT_VERSION)
+        residuals, tables = saved["residuals"], [each.table for each in self._exchanges]
         shapes = {
-            number: tuple(m.source.shape) if is_whole else (ranks, m.size)
-            for number, m in members.items()
-            if m.residual is not None or (number in saved["residuals"] and not m.codec.lossless)
+            str(n): tuple(self._sources[n].shape) if is_whole else (ranks, entry.size // ranks)
+            for table in tables
+            for n, entry in table.params.items()
+            if table.residual_sizes(entry)
         }
-        found = {number: tuple(value.shape) for number, value in saved["residuals"].items()}
-        dtype = self._scatters[0].residual_dtype
-        misfits = [n for n in found if found[n] != shapes.get(n) or dtype is None]
-        if misfits or len(saved["steps"]) != len(self._scatters):
+        found = {number: tuple(value.shape) for number, value in residuals.items()}
+        misfits = [number for number in found if found[number] != shapes.get(number)][:4]
+        if misfits or len(saved["steps"]) != len(tables):
             raise ValueError(
                 f"the checkpoint has {len(saved['steps'])} modules and residuals of shapes "
-                f"{[found[n] for n in misfits[:4]]}, but these settings need {len(self._scatters)} "
-                f"and {[dtype and shapes.get(n) for n in misfits[:4]]}; load it with the model and "
-                "settings that saved it"
+                f"{[found[n] for n in misfits]}, but these settings need {len(tables)} and "
+                f"{[shapes.get(n) for n in misfits]}; load it with the model and settings that "
+                "saved it"
             )
-        for number in shapes:
-            member, value = members[number], saved["residuals"].get(number)
-            rows = torch.zeros(ranks, member.size) if value is None else value
-            rows = member.to_rows(value, ranks) if is_whole and value is not None else rows
-            member.residual = rows.to(member.source.sharded.device, dtype, copy=True)
-        for scatter, steps in zip(self._scatters, saved["steps"], strict=True):
-            scatter.steps = steps
+        counts = [Counts.read({"steps": steps}) for steps in saved["steps"]]
+        for exchange, table, count in zip(self._exchanges, tables, counts, strict=True):
+            new = replace(table)
+            new.place(
+                [[ParamState(n, e.param, e.route, size=e.size) for n, e in table.params.items()]]
+            )
+            for number, entry in new.params.items():
+                if str(number) in residuals or table.params[number].state:
+                    new.complete(entry, {})
+                if (value := residuals.get(str(number))) is not None:
+                    rows = _as_rows(value, self._sources[number], ranks) if is_whole else value
+                    entry.state["residual"].copy_(rows.reshape(-1))
+            exchange.restart(new, count)
 
-    def _members(self) -> list[Scattered]:
-        return [member for scatter in self._scatters for member in scatter.members]
-
-    def _saved(self, convert: Callable[[Scattered, Tensor], Tensor]) -> StateDict:
-        held = [(m, m.residual) for m in self._members() if m.residual is not None]
-        return {
-            "format_version": _saving.FORMAT_VERSION,
-            "steps": [scatter.steps for scatter in self._scatters],
-            "residuals": {str(m.number): convert(m, rows) for m, rows in held},
+    def _saved(self, convert: Callable[[FsdpParameter, Tensor], Tensor]) -> StateDict:
+        residuals = {
+            str(n): convert(
+                self._sources[n],
+                e.state["residual"].view(self._comm.size, e.size // self._comm.size),
+            )
+            for exchange in self._exchanges
+            for n, e in exchange.table.params.items()
+            if "residual" in e.state
         }
+        steps = [exchange.counts.steps for exchange in self._exchanges]
+        return {"format_version": FORMAT_VERSION, "steps": steps, "residuals": residuals}
+
+
+def _as_rows(whole: Tensor, source: FsdpParameter, ranks: int) -> Tensor:
+    dim, padded_shape = source.dim, list(source.shard_shape)
+    padded_shape[dim] *= ranks
+    padded = whole.new_zeros(padded_shape)
+    padded.narrow(dim, 0, whole.shape[dim]).copy_(whole)
+    return torch.stack(padded.chunk(ranks, dim))

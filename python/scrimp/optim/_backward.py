@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from scrimp._hooks import claim_gradient, wrappers_of
+from scrimp._hooks import claim_gradient, find_wrappers, wrappers_of
 from scrimp.optim._batch import Batch
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ class BackwardStepper:
             if group["step_in_backward"]:
                 for key, param in enumerate(group["params"], first_key):
                     if param.requires_grad and id(param) not in self._watched:
+                        if not self._watched:
+                            find_wrappers()
                         self._watched.add(id(param))
                         claim_gradient(
                             param, self, partial(BackwardStepper.step, group_number=number, key=key)

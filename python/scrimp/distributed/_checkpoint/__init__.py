@@ -1,0 +1,1 @@
+"""Saving an exchange's state, merging the ranks' parts, and loading either form."""

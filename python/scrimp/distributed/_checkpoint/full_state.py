@@ -1,0 +1,137 @@
+"""Merges the ranks' parts into one checkpoint, which fits any world size and a plain optimizer.
+
+"state" and "param_groups" are a plain optimizer's. "pending" holds the counts and, for each
+parameter, the mean of the ranks' residuals, the owners' residuals by element, and any update that
+was in flight.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scrimp._layout import unflatten_like
+from scrimp.distributed._checkpoint.spec import (
+    EXCHANGE_SPEC,
+    Counts,
+    StateSpec,
+    part_name,
+    read_record,
+    record_text,
+)
+from scrimp.distributed._exchange.partition import Piece, stripes
+from scrimp.optim import _shards
+from scrimp.optim._checkpoint import StateDict
+from scrimp.optim._state import State, convert_flat, is_packed
+
+
+def merge_state_dicts(parts: Sequence[StateDict]) -> StateDict:
+    """What `full_state_dict()` would have returned, from every rank's `state_dict()`.
+
+    It needs no process group, so a run can resume from its ranks' files at another world size.
+    """
+    texts = {record_text(part) for part in parts}
+    if len(texts) != 1 or None in texts:
+        raise ValueError(f"got {len(parts)} state dicts that are not parts of one checkpoint")
+    record = read_record(str(texts.pop()))
+    if record.get("has_shards"):
+        raise ValueError(
+            f"these parts hold only the shards at {record['place_in_mesh']}; load them on the same "
+            "mesh, and call full_state_dict() there"
+        )
+    ranks, place = record["world_size"], record.get("place_in_mesh", "")
+    names = {part_name(rank, ranks, place): rank for rank in range(ranks)}
+    found = sorted(name for part in parts for name in part["part"])
+    if found != sorted(names):
+        raise ValueError(f"got the parts of {found}; pass that of each of the {ranks} ranks once")
+    by_rank = {names[name]: part for part in parts for name in part["part"]}
+    return merge(dict(sorted(by_rank.items())), lambda own: own, ())
+
+
+@torch.no_grad()
+def merge(
+    parts: Mapping[int, StateDict], add_others: Callable[[Tensor], Tensor], params: Sequence[Tensor]
+) -> StateDict:
+    """Merges the parts at hand, by rank.
+
+    `add_others` adds to a tensor what the other replicas have. The state of each DTensor in
+    `params` is also joined with that of its other shards.
+    """
+    first = next(iter(parts.values()))
+    record = read_record(str(record_text(first)))
+    ranks, place = record["world_size"], record.get("place_in_mesh", "")
+    rule_spec = StateSpec(record["kind"], record["extents"], tuple(record["signed"]))
+    likes = {
+        number: torch.empty(
+            facts["shape"], dtype=torch.cfloat if facts["complex"] else torch.float, device="meta"
+        )
+        for number, facts in record["params"].items()
+    }
+    sizes = {number: like.nbytes // 4 for number, like in likes.items()}
+    pieces: defaultdict[tuple[int, int], list[Piece]] = defaultdict(list)
+    for placement in record["placements"]:
+        classes = [{number: sizes[number] for number in same} for same in placement]
+        for piece in (
+            p for bucket in stripes(classes, ranks, record["bucket_size"]) for p in bucket
+        ):
+            pieces[piece.param, piece.owner].append(piece)
+
+    def merged(number: int, name: str, spec: StateSpec, states: Mapping[int, State]) -> Any:
+        example = next(iter(states.values()))
+        extent, bits = spec.extent(name, example[name]), example.get("bits", 32)
+        if extent == "shared":
+            value = example[name]
+            return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+        flat = example[name].new_zeros(sizes[number], dtype=torch.float32)
+        if extent == "replicated":
+            return shaped(number, flat.copy_(example[name]))
+        for rank, state in states.items():
+            array, size = state[name], sum(piece.size for piece in pieces[number, rank])
+            if extent == "whole":
+                flat.add_(array.to(flat), alpha=1 / ranks)
+                continue
+            if spec is rule_spec and is_packed(bits):
+                array = convert_flat(array, bits, 32, size, name in spec.signed)
+            if array.shape != (size,):
+                raise ValueError(
+                    f"cannot merge the {name} of parameter {number}: it has shape "
+                    f"{tuple(array.shape)}, and not one value for each of rank {rank}'s {size} "
+                    "elements. Save each rank's state_dict(), and resume at the same world size"
+                )
+            for piece in pieces[number, rank]:
+                flat[piece.span] = array[piece.owned_span]
+        return shaped(number, add_others(flat))
+
+    def shaped(number: int, flat: Tensor) -> Tensor:
+        array = unflatten_like(flat, likes[number], tuple(record["params"][number]["order"]))
+        array = torch.view_as_complex(array) if likes[number].is_complex() else array
+        if params and _shards.is_dtensor(param := params[number]):
+            spread: Any = _shards.spread_like(array.to(param.device).contiguous(), param)
+            array = spread.full_tensor()
+        return array.cpu()
+
+    states, pending = {}, {}
+    for number in sorted(likes):
+        own = {r: part["state"][number][part_name(r, ranks, place)] for r, part in parts.items()}
+        example = next(iter(own.values()))
+        names = [name for name in EXCHANGE_SPEC.extents if name in example]
+        pending[number] = {name: merged(number, name, EXCHANGE_SPEC, own) for name in names}
+        # A torch optimizer's state stands under "inner", with only placeholders before a step.
+        if "inner" in example and example["step"] == 0 < record["steps"]:
+            continue
+        plain = {rank: state.get("inner", state) for rank, state in own.items()}
+        kept = sorted(example.get("inner", example.keys() - {*names, "bits"}))
+        states[number] = {name: merged(number, name, rule_spec, plain) for name in kept}
+        if "bits" in example:
+            states[number]["step"] = torch.tensor(float(example["step"]), dtype=torch.float32)
+    result: StateDict = {
+        "state": states,
+        "pending": Counts.read(record).saved() | {"params": pending},
+    }
+    if "param_groups" in first:
+        result["param_groups"] = [
+            {k: v for k, v in g.items() if k != "exchange"} for g in first["param_groups"]
+        ]
+    return result

@@ -1,0 +1,227 @@
+"""The collectives that scrimp uses, and the agreement that turns one rank's fault into everyone's.
+
+A rank that raised by itself would leave the others waiting in their next collective. So whatever
+can fail on one rank alone runs inside `agreeing`, which ends in one small all-reduce.
+"""
+
+import hashlib
+import json
+import time
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_DIGEST_BYTES = 8
+_COMPLEMENT = bytes(range(255, -1, -1))
+
+
+class Communicator(ABC):
+    """A fixed set of ranks, and this rank's count of its traffic with them.
+
+    Every rank must start the same collectives in the same order, and only one thread may use a
+    communicator at a time. A `start_` method returns work, which goes to `wait` before the tensors
+    are used again. When the members change, make a new communicator.
+    """
+
+    def __init__(
+        self, rank: int, ranks: Sequence[int], backends: Mapping[str, str], device: torch.device
+    ) -> None:
+        """`ranks` are global, `backends` is by device type, and `device` holds the model."""
+        self.rank, self.size, self.ranks = rank, len(ranks), tuple(ranks)
+        self.backends, self.device = backends, device
+        self.bytes_sent, self.seconds_waited = 0, 0.0
+        self._counts_waits = True
+
+    @abstractmethod
+    def _all_reduce(self, tensor: Tensor, op: Any) -> Any: ...
+
+    @abstractmethod
+    def _all_to_all(self, received: Tensor, sent: Tensor) -> Any: ...
+
+    @abstractmethod
+    def _all_gather(self, gathered: Tensor, own: Tensor) -> Any: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor) -> None:
+        """Copies the first rank's contiguous tensor, of any dtype, to all."""
+
+    @abstractmethod
+    def isolate(self, backend: str | None = None) -> None:
+        """Moves to connections of its own, so that no one else's collectives can cross ours."""
+
+    @property
+    def control_device(self) -> torch.device:
+        """Where small messages lie. That is the CPU, if the ranks can communicate from there."""
+        if "cpu" in self.backends:
+            return torch.device("cpu")
+        return self.device if self.device.type == "cuda" else torch.device("cuda")
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Reduces in place, and returns the tensor."""
+        self.bytes_sent += 2 * (self.size - 1) * tensor.nbytes // self.size
+        if tensor.numel() > 0:
+            self.wait(self._all_reduce(tensor, op))
+        return tensor
+
+    def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
+        """Sends row r of `sent` to rank r, and fills row r of `received` from it."""
+        self.bytes_sent += (self.size - 1) * sent.nbytes // self.size
+        return self._all_to_all(received, sent)
+
+    def start_all_gather(self, gathered: Tensor, own: Tensor) -> Any:
+        """Fills row r of `gathered` with rank r's `own`."""
+        self.bytes_sent += (self.size - 1) * own.nbytes
+        return self._all_gather(gathered, own)
+
+    def wait(self, work: Any) -> None:
+        """Orders later work after `work`. NCCL makes the current stream wait, and not the host."""
+        if work is not None:
+            with self.waiting():
+                work.wait()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Adds the time in this block to `seconds_waited`."""
+        start = time.perf_counter()
+        yield
+        self.seconds_waited += self._counts_waits * (time.perf_counter() - start)
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Waits inside this block hold up no training, so `seconds_waited` leaves them out."""
+        self._counts_waits = False
+        try:
+            yield
+        finally:
+            self._counts_waits = True
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, as JSON carries it. torch's all_gather_object would need NumPy."""
+        text, device = json.dumps(value).encode(), self.control_device
+        room = int(self.all_reduce(torch.tensor(len(text), device=device), dist.ReduceOp.MAX))
+        texts = _as_tensor(text.ljust(room), device).repeat(self.size, 1)
+        self.wait(self.start_all_gather(texts, texts[0].clone()))
+        return [json.loads(bytes(row)) for row in texts.tolist()]
+
+    @contextmanager
+    def agreeing(self, *facts: str) -> Iterator[list[str]]:
+        """Raises on every rank if the block raises on any, or if the ranks' facts differ.
+
+        The block can add facts to the list that this yields.
+        """
+        with agreeing([self], facts) as stated:
+            yield stated
+
+
+class NullCommunicator(Communicator):
+    """The first of `size` ranks, with nobody else there. One of these is a lone process."""
+
+    def __init__(self, device: torch.device, size: int = 1) -> None:
+        super().__init__(0, range(size), dict.fromkeys(("cpu", device.type), "none"), device)
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    _all_reduce = _all_to_all = _all_gather = broadcast = isolate = _nothing
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+@contextmanager
+def agreeing(
+    comms: Sequence[Communicator], facts: Sequence[str], common_facts: Sequence[str] = ()
+) -> Iterator[list[str]]:
+    stated, error = list(facts), None
+    try:
+        yield stated
+    except Exception as caught:
+        error = caught
+    agree(comms, stated, error, common_facts=common_facts)
+
+
+def agree(
+    comms: Sequence[Communicator],
+    facts: Sequence[str],
+    error: Exception | None = None,
+    flags: bytes = b"",
+    *,
+    common_facts: Sequence[str] = (),
+    readings: Tensor | None = None,
+) -> tuple[bytes, bool, list[float]]:
+    """Raises on every rank if any has an `error`, or if facts differ.
+
+    `comms` are the dimensions of a mesh. `facts` and `flags` concern the first of them alone, and
+    the rest covers all. `readings` are float64 values that may still be on the device. They come to
+    the host with the answer, so that the host waits for the device just once.
+
+    Returns:
+        Each flag's largest value, whether every rank's readings are finite, and this rank's.
+    """
+    common, own = bytes([error is not None, False]) + _signature(common_facts), _signature(facts)
+    message = _as_tensor(common + own + flags, comms[0].control_device)
+    if readings is not None:
+        readings = readings.to(message.device)
+        # x - x is zero for a finite x, and NaN otherwise.
+        message[1] = (readings - readings).any()
+    comms[0].all_reduce(message, dist.ReduceOp.MAX)
+    for comm in comms[1:]:
+        digest, complement = message[len(common) : len(common + own)].chunk(2)
+        message[0] |= (digest != ~complement).any()
+        part = message[: len(common)]
+        part.copy_(comm.all_reduce(part.to(comm.control_device, copy=True), dist.ReduceOp.MAX))
+    size = len(message)
+    if readings is not None:
+        message = torch.cat([message, readings.view(torch.uint8)])
+    answer = bytes(message.tolist())
+    if answer[0] or not answer.startswith(common[2:] + own, 2):
+        raise _explain(comms, facts, common_facts, error)
+    values = array("d", answer[size:]).tolist()
+    return answer[len(common + own) : size], not answer[1], values
+
+
+def _signature(facts: Sequence[str]) -> bytes:
+    """A digest and its complement. The ranks' maximum of both equals ours only if all are equal."""
+    digest = hashlib.blake2b("\n".join(facts).encode(), digest_size=_DIGEST_BYTES).digest()
+    return digest + digest.translate(_COMPLEMENT)
+
+
+def _explain(
+    comms: Sequence[Communicator],
+    facts: Sequence[str],
+    common_facts: Sequence[str],
+    error: Exception | None,
+) -> Exception:
+    """Passes the cause along each dimension in turn, until every rank has one to raise."""
+    for comm in comms:
+        stated = [*facts, *common_facts] if comm is comms[0] else list(common_facts)
+        reports = comm.gather([stated, error and f"{type(error).__name__}: {error}"])
+        error = error or next(_faults(reports), None)
+    assert error is not None
+    return error
+
+
+def _faults(reports: list[Any]) -> Iterator[Exception]:
+    for rank, (_, error) in enumerate(reports):
+        if error:
+            yield RuntimeError(f"rank {rank} could not go on. {error}")
+    for rank, (facts, _) in enumerate(reports):
+        for first, other in zip_longest(reports[0][0], facts, fillvalue="no more"):
+            if first != other:
+                yield ValueError(
+                    f"the ranks differ: rank 0 has {first}, and rank {rank} has {other}. Every "
+                    "rank must build the same model and optimizer, and load its own part of the "
+                    "same checkpoint"
+                )
+
+
+def _as_tensor(data: bytes, device: torch.device) -> Tensor:
+    # A blocking copy would also wait for all the work that the device has queued.
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""The ways to average tensors over the ranks in few bytes, and the state that they share."""

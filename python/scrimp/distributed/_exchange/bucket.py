@@ -1,0 +1,166 @@
+"""A bucket's packets: where they lie in its buffers, and how they are batched for the kernels."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scrimp import _ops
+from scrimp.codecs import Codec
+from scrimp.distributed._comm.communicator import Communicator
+from scrimp.distributed._exchange.partition import Piece, pack
+from scrimp.distributed._exchange.table import ParamState
+from scrimp.distributed._recipe import Route
+
+Row = tuple[Piece, ParamState, Tensor]
+"""A piece, its parameter, and its packet or a matrix with each rank's packet in a row."""
+
+
+class PacketBatch:
+    """Packets that share a group, a codec and a dtype, so that one call of a kernel serves all.
+
+    It never changes, and serves step after step. It holds no weights, gradients or state, which
+    users may replace at any time, and looks those up for each call.
+    """
+
+    def __init__(self, rows: list[Row], codec: Codec, dtype: torch.dtype) -> None:
+        """`dtype` is what the packets are made from."""
+        self.rows, self.codec, self.dtype, self.group = rows, codec, dtype, rows[0][1].group
+        self.pieces, self.entries, self.packets = map(list, zip(*rows, strict=True))
+        self.keys: list[int] = [piece.param for piece in self.pieces]
+        self.starts: list[int] = [piece.start for piece in self.pieces]
+        self.sizes: list[int] = [piece.size for piece in self.pieces]
+        self._numbers = frozenset(self.keys)
+        # Most pieces are whole arrays, and a view of one would cost more than its kernel does.
+        self._parts = [(i, p.span) for i, (p, e, _) in enumerate(rows) if p.size < e.size]
+        self._owned_parts = [(i, p) for i, (p, e, _) in enumerate(rows) if p.size < e.owned]
+
+    def only(self, numbers: Set[int]) -> "list[PacketBatch]":
+        """The batch of these parameters' packets, if it has any."""
+        if self._numbers <= numbers:
+            return [self]
+        rows = [row for row in self.rows if row[0].param in numbers]
+        return [PacketBatch(rows, self.codec, self.dtype)] if rows else []
+
+    def cut(self, arrays: Mapping[int, Any]) -> list[Tensor]:
+        """Each piece's elements, from contiguous tensors that cover whole parameters."""
+        return self._cut(list(map(arrays.__getitem__, self.keys)))
+
+    def residuals(self) -> list[Tensor]:
+        if "residual" not in self.entries[0].state:
+            return []
+        return self._cut([entry.state["residual"] for entry in self.entries])
+
+    def owned(self, name: str, length: Callable[[int], int] = int) -> list[Tensor]:
+        """Each piece's part of an owned array, in which n elements take `length(n)` places."""
+        if name not in self.entries[0].state:
+            return []
+        arrays = [entry.state[name] for entry in self.entries]
+        for i, piece in self._owned_parts:
+            start = length(piece.owned_start)
+            arrays[i] = arrays[i][start : start + length(piece.size)]
+        return arrays
+
+    def encode(
+        self, inputs: list[Tensor], residuals: list[Tensor], seed: int, scale: float = 1.0
+    ) -> None:
+        settings = scale, self.codec.residual_share, seed, self.keys, self.starts
+        self.codec._write(_ops.EncodeCall(inputs, residuals, self.packets, *settings))
+
+    def for_kernels(self) -> tuple[list[Tensor], str]:
+        return self.codec._for_kernels(self.packets, self.sizes, self.dtype)
+
+    def decode(self, outputs: list[Tensor] | None = None, factor: float = 1.0) -> list[Tensor]:
+        """Each packet or mean of packets times `factor`, in `outputs` or else in new fp32 ones."""
+        if outputs is not None and factor != 1:
+            # In fp32, since an fp16 gradient may be too small for its dtype without its scale.
+            for output, mean in zip(outputs, self.decode(), strict=True):
+                torch.mul(mean, factor, out=output)
+            return outputs
+        new = self.packets[0].new_empty
+        outputs = outputs or [new(size, dtype=torch.float32) for size in self.sizes]
+        self.codec._read(self.packets, outputs, self.dtype)
+        return outputs
+
+    def _cut(self, arrays: list[Tensor]) -> list[Tensor]:
+        for i, span in self._parts:
+            arrays[i] = arrays[i].view(-1)[span]
+        return arrays
+
+
+class Bucket:
+    """The buffers of one bucket of the striped exchange, and the collective that it has under way.
+
+    In a step, fill `to_owners`, `send_up`, read `from_ranks` and fill `to_ranks`, `send_down`, and
+    read `from_owners`. Call `wait` before each read.
+    """
+
+    def __init__(
+        self,
+        pieces: list[Piece],
+        entries: Mapping[int, ParamState],
+        routes: Mapping[int, Route],
+        comm: Communicator,
+    ) -> None:
+        self._comm, self._work = comm, None
+        self.routes = {piece.param: routes[piece.param] for piece in pieces}
+        up, up_bytes = pack(
+            pieces, lambda p: routes[p.param].up.packet_bytes(p.size, entries[p.param].dtype)
+        )
+        # What comes down is fp32 whatever the weights are, so that small updates survive.
+        down, down_bytes = pack(
+            pieces, lambda p: routes[p.param].down.packet_bytes(p.size, torch.float32)
+        )
+        ranks, device = comm.size, entries[pieces[0].param].param.device
+        self.packet_bytes = ranks * (up_bytes + down_bytes)
+        self.plain_bytes = 2 * sum(p.size * entries[p.param].dtype.itemsize for p in pieces)
+
+        def buffer(*shape: int) -> Tensor:
+            # Zeroed, since the padding travels too.
+            return torch.zeros(shape, dtype=torch.uint8, device=device)
+
+        # The results arrive only after the first stage has left, so the two share memory.
+        shared = buffer(ranks * max(up_bytes, down_bytes))
+        self._sent = shared[: ranks * up_bytes].view(ranks, -1)
+        self._gathered = shared[: ranks * down_bytes].view(ranks, -1)
+        self._received, self._result = buffer(ranks, up_bytes), buffer(down_bytes)
+        self.buffer_bytes = shared.nbytes + self._received.nbytes + self._result.nbytes
+
+        def batches(
+            chosen: Iterable[Piece], packet: Callable[[Piece], Tensor], is_up: bool
+        ) -> list[PacketBatch]:
+            return batched(((p, entries[p.param], packet(p)) for p in chosen), routes, is_up)
+
+        owned = [piece for piece in pieces if piece.owner == comm.rank]
+        self.to_owners = batches(pieces, lambda p: self._sent[p.owner, up[p]], True)
+        self.from_ranks = batches(owned, lambda p: self._received[:, up[p]], True)
+        self.to_ranks = batches(owned, lambda p: self._result[down[p]], False)
+        self.from_owners = batches(pieces, lambda p: self._gathered[p.owner, down[p]], False)
+
+    def send_up(self) -> None:
+        self._work = self._comm.start_all_to_all(self._received, self._sent)
+
+    def send_down(self) -> None:
+        self._work = self._comm.start_all_gather(self._gathered, self._result)
+
+    def wait(self) -> None:
+        work, self._work = self._work, None
+        self._comm.wait(work)
+
+
+def batched(rows: Iterable[Row], routes: Mapping[int, Route], is_up: bool) -> list[PacketBatch]:
+    """The same pieces fall into the same batches in both directions."""
+    kinds: dict[Hashable, list[Row]] = {}
+    for row in rows:
+        entry = row[1]
+        residuals = "residual" in entry.state, "owner_residual" in entry.state
+        kind = entry.group, entry.dtype, repr(routes[entry.number]), residuals
+        kinds.setdefault(kind, []).append(row)
+    batches = []
+    for same in kinds.values():
+        route, dtype = routes[same[0][1].number], same[0][1].dtype
+        batches.append(
+            PacketBatch(same, *(route.up, dtype) if is_up else (route.down, torch.float))
+        )
+    return batches

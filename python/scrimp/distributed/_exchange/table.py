@@ -1,0 +1,164 @@
+"""Which parameters take part in an exchange, who owns their elements, and what this rank keeps."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from scrimp._layout import Staging, memory_order, ordered
+from scrimp.distributed._checkpoint.spec import StateSpec
+from scrimp.distributed._exchange.partition import Partition, Partitioner, Piece, stripes
+from scrimp.distributed._recipe import Route
+from scrimp.optim import _shards
+from scrimp.optim._rule import Group
+from scrimp.optim._state import State, local_size
+
+Placement = list[list[int]]
+"""The numbers of parameters that were partitioned together, in classes that share a route."""
+
+
+class ParamState:
+    """A parameter that takes part, or this rank's shard of it if it is a DTensor.
+
+    Elements are counted in the order in which they lay in memory when it joined. `state` is the
+    dict that `optimizer.state` shows, and a `StateSpec` says what each of its entries covers.
+    """
+
+    def __init__(
+        self, number: int, param: Tensor, route: Route, group: int = 0, size: int | None = None
+    ) -> None:
+        self.number, self.param, self.route, self.group = number, param, route, group
+        own = local_part(param)
+        self.shape, self.order = own.shape, memory_order(own)
+        self.size = local_size(own) if size is None else size
+        self.dtype: torch.dtype = param.dtype.to_real()
+        self.layout = param.shape, param.dtype, param.device
+        self.is_plain = own is param and not self.order and not param.is_complex()
+        """Whether the kernels can take it, and its gradient, without a new view."""
+        self.pieces: list[Piece] = []
+        """Those that this rank owns."""
+        self.state: State = {}
+
+    @property
+    def owned(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def weights(self, staging: Staging) -> Tensor:
+        """Contiguous and writable. It is fetched for each use, since FSDP may move a shard."""
+        if self.is_plain and self.param.is_contiguous():
+            return self.param
+        return staging.writable(ordered(local_part(self.param), self.order))
+
+    def take_update(self) -> tuple[Tensor, float]:
+        """Removes the update that a checkpoint brought, and returns it with its kept share."""
+        return self.state.pop("update"), self.state.pop("kept_share")
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's pieces of a contiguous tensor, end to end."""
+        flat = whole.view(-1)
+        return torch.cat([flat[:0], *(flat[piece.span] for piece in self.pieces)])
+
+
+class RuleState:
+    """What a rule keeps for each parameter beside the residuals. This base keeps nothing."""
+
+    spec = StateSpec("mean")
+
+    def missing(self, entry: ParamState, group: Group) -> State:
+        """The entries to add or replace, for the group's options as they now stand."""
+        return {}
+
+    def to_save(self, entry: ParamState, group: Group) -> State:
+        return entry.state
+
+    def restored(self, saved: State, entry: ParamState, group: Group) -> State:
+        """A checked copy of the rule's entries in a rank's part. It raises ValueError."""
+        if saved:
+            raise ValueError(f"it holds {sorted(saved)}, which this exchange has no use for")
+        return {}
+
+    def from_plain(self, plain: State, count: int | None) -> State:
+        """As a rank's part holds it: a plain optimizer's state, already cut to the own pieces."""
+        return plain | {"step": count or 0}
+
+
+@dataclass
+class ShardTable:
+    """The parameters of one exchange, by number, and their partition.
+
+    Parameters only join, and their pieces never move: a checkpoint loads into a new table. Call
+    `place_new` or `place`, and then `complete`. `version` rises when a packet's layout changes.
+    """
+
+    rank: int
+    world_size: int
+    device: torch.device
+    bucket_size: int
+    residual_dtype: torch.dtype | None
+    """None when nothing is carried between steps."""
+    rule: RuleState = field(default_factory=RuleState)
+    place_in_mesh: str = ""
+    partitioner: Partitioner = stripes
+    params: dict[int, ParamState] = field(default_factory=dict, init=False)
+    placements: list[Placement] = field(default_factory=list, init=False)
+    buckets: Partition = field(default_factory=list, init=False)
+    version: int = field(default=0, init=False)
+
+    def place_new(self, entries: Sequence[ParamState]) -> None:
+        """Gives the entries buckets of their own, last first, as a backward finishes them."""
+        classes: dict[str, list[ParamState]] = {}
+        for entry in reversed(entries):
+            classes.setdefault(repr(entry.route), []).append(entry)
+        # The small classes hold something of every layer, so they are the last to be ready.
+        if classes:
+            self.place(sorted(classes.values(), key=lambda same: -sum(e.size for e in same)))
+
+    def place(self, classes: Sequence[Sequence[ParamState]]) -> None:
+        entries = sorted((entry for same in classes for entry in same), key=lambda e: e.number)
+        self.params |= {entry.number: entry for entry in entries}
+        sizes = [{entry.number: entry.size for entry in same} for same in classes]
+        for bucket in self.partitioner(sizes, self.world_size, self.bucket_size):
+            self.buckets.append(bucket)
+            for piece in bucket:
+                if piece.owner == self.rank:
+                    self.params[piece.param].pieces.append(piece)
+        self.placements.append([list(same) for same in sizes])
+        self.version += 1
+
+    def reroute(self, entry: ParamState, route: Route) -> None:
+        if route != entry.route:
+            entry.route, self.version = route, self.version + 1
+
+    def residual_sizes(self, entry: ParamState, kept: Iterable[str] = ()) -> dict[str, int]:
+        """The residuals that it needs. Those in `kept` are still owed under a lossless codec."""
+        sizes = {"residual": entry.size, "owner_residual": entry.owned}
+        codecs = {"residual": entry.route.up, "owner_residual": entry.route.down}
+        names = {*kept, *(name for name, codec in codecs.items() if not codec.lossless)}
+        return {name: sizes[name] for name in sizes if name in names and self.residual_dtype}
+
+    def complete(self, entry: ParamState, group: Group) -> None:
+        """Creates whatever state the entry lacks."""
+        entry.state.setdefault("step", 0)
+        for name, size in self.residual_sizes(entry).items():
+            if name not in entry.state:
+                entry.state[name] = torch.zeros(size, dtype=self.residual_dtype, device=self.device)
+        entry.state.update(self.rule.missing(entry, group))
+
+    def count_step(self, numbers: Iterable[int]) -> list[ParamState]:
+        """Counts a step for these parameters, and returns their entries in order."""
+        entries = [self.params[number] for number in sorted(numbers)]
+        for entry in entries:
+            entry.state["step"] += 1
+        return entries
+
+    def residuals(self) -> list[Tensor]:
+        return [e.state["residual"] for e in self.params.values() if "residual" in e.state]
+
+
+def local_part(param: Tensor) -> Tensor:
+    """The shard of a DTensor, outside autograd, or else the tensor itself."""
+    if not _shards.is_dtensor(param):
+        return param
+    with torch.no_grad():
+        return _shards.local(param)

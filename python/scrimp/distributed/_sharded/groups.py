@@ -1,0 +1,134 @@
+"""An optimizer's parameter groups as they now stand: their settings, and their gradients."""
+
+from collections.abc import Container, Iterable, Iterator
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scrimp._layout import memory_order, ordered
+from scrimp.distributed import _checks
+from scrimp.distributed._comm.mesh import Mesh
+from scrimp.distributed._exchange.table import ParamState, ShardTable, local_part
+from scrimp.distributed._recipe import as_recipe, route_for
+from scrimp.optim import _shards
+from scrimp.optim._rule import Group
+
+
+class ParamGroups:
+    """A view of `optimizer.param_groups` that numbers the parameters. Make one for each use."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
+        self.params: list[Tensor] = [param for group in groups for param in group["params"]]
+        self.clips = any(group["max_grad_norm"] is not None for group in groups)
+
+    def new_entry(self, number: int) -> ParamState:
+        param, group, end = self.params[number], 0, len(self.groups[0]["params"])
+        while end <= number:
+            group += 1
+            end += len(self.groups[group]["params"])
+        route = route_for(param, as_recipe(self.groups[group]["codec"]))
+        return ParamState(number, param, route, group)
+
+    def settings(self) -> list[str]:
+        """What the replicas must have in common at every step. It raises for an invalid group."""
+        facts = []
+        for number, group in enumerate(self.groups):
+            check_group(group)
+            options = {
+                k: _plain(group[k]) for k in sorted(group.keys() - {"params", "param_names"})
+            }
+            numbers = {k: v for k, v in options.items() if isinstance(v, _COMPARED)}
+            facts.append(
+                f"a group {number} of {len(group['params'])} parameters with lr "
+                f"{numbers.pop('lr', None)}, codec {group['codec']} and options {numbers}"
+            )
+        return facts
+
+    def gradients(
+        self, table: ShardTable, mesh: Mesh, skipped: Container[int]
+    ) -> Iterator[tuple[int, dict[int, Tensor]]]:
+        """For each group, its number and its gradients as an exchange takes them, checked."""
+        gradients = [param.grad for param in self.params]
+        if mesh.axes or skipped:
+            # Before any check can raise, since finishing a DTensor's partial sum is a collective.
+            gradients = [
+                None if grad is None or number in skipped else _shards.local_gradient(param, grad)
+                for number, (param, grad) in enumerate(zip(self.params, gradients, strict=True))
+            ]
+        entries, first = table.params, 0
+        for group_number, group in enumerate(self.groups):
+            found = {}
+            # Models have hundreds of parameters, so the usual kind passes with no call or view.
+            for number, param in enumerate(group["params"], first):
+                if (gradient := gradients[number]) is None:
+                    continue
+                entry = entries.get(number)
+                is_usual = (
+                    entry is not None
+                    and entry.is_plain
+                    and entry.param is param
+                    and entry.layout == (param.shape, param.dtype, param.device)
+                    and gradient.is_contiguous()  # A sparse one is not.
+                )
+                if not is_usual:
+                    _checks.parameter(number, param, table.device, mesh.comm.backends, True)
+                    gradient = in_memory_order(number, param, gradient, entry)
+                found[number] = gradient
+            first += len(group["params"])
+            yield group_number, found
+
+
+def in_memory_order(number: int, param: Tensor, grad: Tensor, entry: ParamState | None) -> Tensor:
+    """This rank's part of a gradient, contiguous, with its elements in the exchange's order."""
+    if grad.layout != torch.strided:
+        raise TypeError(
+            f"parameter {number} has a sparse gradient; build its module with sparse=False"
+        )
+    if entry and (entry.param is not param or entry.layout[:2] != (param.shape, param.dtype)):
+        raise ValueError(
+            f"parameter {number} was replaced, resized or cast after the optimizer was built; "
+            "build the optimizer last"
+        )
+    order = entry.order if entry else memory_order(local_part(param))
+    return ordered(_shards.local_gradient(param, grad), order).contiguous()
+
+
+def check_group(group: Group) -> None:
+    as_recipe(group["codec"])
+    for key in ("step_in_backward", "capturable", "differentiable"):
+        if group.get(key):
+            remedy = "use overlap=True" if key == "step_in_backward" else "leave it out"
+            raise ValueError(f"ShardedOptimizer does not take {key}={group[key]}; {remedy}")
+
+
+def listed(params: Any) -> tuple[Any, list[Tensor]]:
+    """An optimizer's first argument with its generators run, and the parameters in it.
+
+    What is malformed is left for torch to refuse.
+    """
+
+    def run(value: Any) -> Any:
+        is_lazy = isinstance(value, Iterable) and not isinstance(value, Tensor | set | dict)
+        return list(value) if is_lazy else value
+
+    params, found = run(params), []
+    for entry in params if isinstance(params, list) else []:
+        if isinstance(entry, dict) and "params" in entry:
+            entry["params"] = run(entry["params"])
+            entry = entry["params"]
+        for item in entry if isinstance(entry, list) else [entry]:
+            found.append(item[-1] if isinstance(item, tuple) else item)
+    return params, [param for param in found if isinstance(param, Tensor)]
+
+
+# Text, such as the directory for offloading, may differ between ranks. The ABC is slow, so last.
+_COMPARED = (float, int, list, type(None), Real)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, Tensor) else value

@@ -1,0 +1,397 @@
+"""The optimizer that users hold, and the order of its step.
+
+      every rank             a stripe's owner                 every rank
+    p.grad + residual  ->  mean of the packets, the  ->  weights * kept_share + update
+        (`send`)           rule, + owner_residual               (`apply`)
+                                (`reduce`)
+
+`ShardedOptimizer.step` is that sequence. The exchange owns the packets and residuals, the owner the
+rule, and the timing decides only when each stage runs.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from scrimp._hooks import release_gradients
+from scrimp._layout import Staging, memory_order, ordered
+from scrimp._swap.snapshot import with_plain_tensors
+from scrimp.codecs import Codec
+from scrimp.distributed import _checks
+from scrimp.distributed._checkpoint import full_state, rank_state
+from scrimp.distributed._comm.communicator import agreeing
+from scrimp.distributed._comm.mesh import form_mesh
+from scrimp.distributed._exchange.base import Vote
+from scrimp.distributed._exchange.striped import StripedExchange
+from scrimp.distributed._exchange.table import ShardTable, local_part
+from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for
+from scrimp.distributed._sharded import update
+from scrimp.distributed._sharded.groups import ParamGroups, check_group, in_memory_order, listed
+from scrimp.distributed._sharded.owners import StepContext, new_owner, refuse_extras_beyond
+from scrimp.distributed._sharded.timing import Blocking, DoubleBuffer, Overlap, check_timing
+from scrimp.distributed._sharded.wrappers import Wrappers
+from scrimp.optim import _checkpoint
+from scrimp.optim._checkpoint import StateDict
+from scrimp.optim._rule import Group
+from scrimp.optim._state import State, checked_place
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class ShardedOptimizer(Optimizer):
+    """Data-parallel training with compressed traffic, in place of DistributedDataParallel.
+
+    Each rank owns a stripe of the optimizer. Gradients travel to their owner compressed, the owner
+    steps, and the update travels to all ranks compressed. Every rank starts from the first rank's
+    weights and holds the same bits after every step. Buffers stay each rank's own.
+
+    Every rank must call the constructor, `add_param_group`, `step` and `full_state_dict`.
+
+    Args:
+        params: as for any optimizer, all on one device. A group may have its own "codec".
+        optimizer_class: a class of `scrimp.optim`, or any elementwise `torch.optim.Optimizer`.
+        codec: a codec for both directions, or a `Recipe`. The default sends about a bit each way.
+        process_group: the ranks that train together; by default, all.
+        mesh: in its place, all ranks of a model that is divided by tensor parallelism, a pipeline
+            or FSDP. Skipping, clipping and errors then cover the whole model.
+        data_dim: the name of the mesh's dimension that gradients are averaged over.
+        overlap: sends gradients during the backward. That rules out editing `p.grad`; accumulate
+            under `no_sync()`, and clip with `max_grad_norm`.
+        double_buffer: exchanges one batch while the next is computed, and applies its update in
+            the next `step()`. Call `flush()` at the end.
+        free_gradients: with `overlap`, frees each gradient once it has been encoded.
+        grad_scaler: with `overlap`, the GradScaler that scales the loss.
+        warmup_steps: this many first steps travel uncompressed.
+        error_feedback: carries what the codec loses into later steps.
+        residual_dtype: float32, or bfloat16 for half the memory.
+        bucket_size: about the most elements that travel in one collective.
+        max_consecutive_skips: a step with an inf or NaN gradient on any rank is skipped on all.
+            This many in a row raise FloatingPointError.
+        defaults: `optimizer_class`'s arguments, and `max_grad_norm` with any class.
+    """
+
+    # A scaler that skipped step() on one rank alone would leave the others waiting.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        optimizer_class: type[Optimizer],
+        *,
+        codec: Codec | Recipe = DEFAULT,
+        process_group: dist.ProcessGroup | None = None,
+        mesh: "DeviceMesh | None" = None,
+        data_dim: str | None = None,
+        overlap: bool = False,
+        double_buffer: bool = False,
+        free_gradients: bool = False,
+        grad_scaler: Any = None,
+        warmup_steps: int = 0,
+        error_feedback: bool = True,
+        residual_dtype: torch.dtype = torch.float32,
+        bucket_size: int = 1 << 22,
+        max_consecutive_skips: int = 50,
+        **defaults: Any,
+    ) -> None:
+        params, tensors = listed(params)
+        self._mesh = ranks = form_mesh(process_group, mesh, data_dim, tensors)
+        comm, self._is_constructed, self._wrappers = ranks.comm, False, Wrappers()
+        with agreeing(ranks.comms, [], [f"{overlap=} and {double_buffer=}"]) as facts:
+            check_timing(overlap, double_buffer, free_gradients, grad_scaler)
+            _checks.whole_numbers(
+                1, bucket_size=bucket_size, max_consecutive_skips=max_consecutive_skips
+            )
+            _checks.whole_numbers(0, warmup_steps=warmup_steps)
+            carried = _checks.residual_dtype(residual_dtype, error_feedback)
+            self._owner = owner = new_owner(optimizer_class, defaults)
+            self._options = (
+                f"rule {owner.rules.name}, {overlap=}, {warmup_steps=}, {bucket_size=}, "
+                f"{max_consecutive_skips=} and residuals of {carried}"
+            )
+            super().__init__(params, owner.defaults | {"codec": codec})
+            facts += self._facts()
+        table = ShardTable(
+            comm.rank, comm.size, comm.device, bucket_size, carried, owner, ranks.place
+        )
+        self._exchange, self._timing = (
+            StripedExchange(ranks, table, warmup_steps, overlap),
+            Blocking(),
+        )
+        ranks.find_tensor_axes(tensors)
+        if overlap:
+            self._timing = Overlap(ranks, self._submit_early, grad_scaler, free_gradients)
+        if double_buffer:
+            self._timing = DoubleBuffer(ranks)
+        self._max_skips, self._consecutive_skips, self._has_warned = max_consecutive_skips, 0, False
+        self._due: update.Update | None = None
+        self._due_norm: Tensor | None = None
+        self._grad_norm: Tensor | None = None
+        self._followed: object = None
+        self._start_together(first_new=0)
+        self._is_constructed = True
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Averages `p.grad` over the ranks and takes one step. `p.grad` itself stays as it is."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self.flush()
+            exchange, groups = self._exchange, ParamGroups(self.param_groups)
+            # 1. The ranks vote that their gradients are finite and their settings equal.
+            clipping = f"{'a' if groups.clips else 'no'} max_grad_norm"
+            submit, found_inf = partial(self._submit, groups), getattr(self, "found_inf", None)
+            vote = exchange.vote(len(groups.params), submit, [clipping], found_inf)
+            if not vote.is_finite:
+                self._skip(vote)
+                return loss
+            self._consecutive_skips = 0
+            # 2. Each rank encodes its gradients, and sends each stripe to its owner.
+            self._follow_groups(groups, sorted(vote.used - exchange.table.params.keys()))
+            exchange.send(vote.used)
+            # 3. The owner averages them, steps, and sends the update to all.
+            self._start_owners(groups, vote)
+            # 4. Every rank applies the same decoded bits.
+            if not self._timing.is_late:
+                self._apply()
+        return loss
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Applies the update that `double_buffer` has in flight, if there is one.
+
+        It waits for traffic that `step()` began, and needs no call on any other rank.
+        """
+        self._apply()
+        update.apply_loaded(self._exchange.table, self.param_groups, self._exchange.counts.steps)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The mean gradient's norm before clipping, in the last update. Needs `max_grad_norm`."""
+        return self._grad_norm
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group, and gives every rank the first rank's weights for it."""
+        if not self._is_constructed:
+            return self._add_locally(param_group)
+        self.flush()
+        group_count, param_count = len(self.param_groups), len(self._params)
+        try:
+            with agreeing(self._mesh.comms, []) as facts:
+                self._add_locally(param_group)
+                facts += self._facts()
+        except Exception:
+            del self.param_groups[group_count:]
+            raise
+        self._mesh.find_tensor_axes(self._params)
+        return self._start_together(param_count)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backwards inside this block only add to `p.grad`, as all do without `overlap`."""
+        with self._timing.paused():
+            yield
+
+    def attach(self, ddp_model: DistributedDataParallel) -> None:
+        """Stops a DDP wrapper from reducing gradients, so that none travels twice.
+
+        The wrapper still broadcasts its buffers, and its `no_sync()` does what ours does.
+        """
+        self._wrappers.attach(ddp_model, self._params, self._timing.follow_wrapper)
+
+    def stats(self) -> dict[str, float]:
+        """This rank's counts, which docs/distributed.md explains. It never communicates."""
+        return StripedExchange.stats([self._exchange])
+
+    def state_dict(self) -> StateDict:
+        """This rank's part, with its residuals. It never communicates: save one file a rank."""
+        self._timing.wait()
+        self._exchange.require_idle("saving")
+        table, place = self._exchange.table, self._mesh.place
+        parts, record = rank_state.save(table, self._exchange.counts, self.param_groups)
+        name = rank_state.own_name(table)
+        if self._timing.is_late:
+            for number, due in update.to_save(table, self._due, self._exchange.results()).items():
+                parts[number][name] |= due
+
+        def describe(_: Optimizer, saved: StateDict) -> StateDict:
+            groups = [{k: v for k, v in g.items() if k != "codec"} for g in saved["param_groups"]]
+            # Distributed checkpoint keeps only the state and the groups, and one value for a key.
+            groups[0]["exchange"] = {place: record} if place else record
+            return {
+                "state": with_plain_tensors(parts),
+                "param_groups": groups,
+                "part": {name: True},
+            }
+
+        with self.register_state_dict_post_hook(describe, prepend=True):
+            return super().state_dict()
+
+    def full_state_dict(self) -> StateDict:
+        """All ranks' state, on every rank's CPU: for any world size, or for a plain optimizer."""
+        comm = self._mesh.comm
+        part = {comm.rank: self.state_dict()}
+        return full_state.merge(part, lambda t: comm.all_reduce(t.to(comm.device)), self._params)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads this rank's own part, a full state dict, or a plain optimizer's.
+
+        Anything that does not fit raises ValueError and changes nothing. It never communicates.
+        """
+
+        def restore(saved: StateDict) -> dict[Tensor, State]:
+            live, new_entry = self.param_groups, ParamGroups(self.param_groups).new_entry
+            states = {n: state for n, _, _, state in _checkpoint.saved_states(live, saved)}
+            groups = _checkpoint.merged_groups(live, saved, self._owner.rules)
+            table, counts = rank_state.load(self._exchange.table, saved, states, groups, new_entry)
+            self._exchange.restart(table, counts)
+            self._consecutive_skips, self._due, self._followed = 0, None, None
+            return {entry.param: entry.state for entry in table.params.values()}
+
+        self._timing.wait()
+        _checkpoint.load(self, state_dict, self._owner.rules, restore)
+        self.param_groups[0].pop("exchange", None)
+        self._follow_groups(ParamGroups(self.param_groups))
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a ShardedOptimizer holds a process group; save its state_dict() instead")
+
+    @property
+    def _params(self) -> list[Tensor]:
+        return ParamGroups(self.param_groups).params
+
+    def _submit(self, groups: ParamGroups) -> list[str]:
+        """Submits the gradients that the backward has not, and returns the step's facts."""
+        exchange, has_scaler = self._exchange, getattr(self, "found_inf", None) is not None
+        taken, scale = self._timing.end_backward(getattr(self, "grad_scale", None), has_scaler)
+        for group, gradients in groups.gradients(exchange.table, self._mesh, taken):
+            copies = {number: gradients.pop(number) for number in self._copies & gradients.keys()}
+            exchange.submit(copies, scale, None)
+            exchange.submit(gradients, scale, group)
+        self._wrappers.require_attached(groups.params)
+        return [self._options, *groups.settings()]
+
+    def _submit_early(self, number: int, gradient: Tensor, scale: float) -> bool:
+        # A checkpoint from when the parameter was frozen has taken it out of the table again.
+        if entry := self._exchange.table.params.get(number):
+            gradients = {number: in_memory_order(number, entry.param, gradient, entry)}
+            self._exchange.submit(gradients, scale, None if number in self._copies else entry.group)
+            self._exchange.send_ready()
+        return entry is not None
+
+    def _skip(self, vote: Vote) -> None:
+        self._consecutive_skips += 1
+        where = "another rank" if vote.is_own_finite else f"rank {self._mesh.comm.rank}"
+        cause = f"a gradient on {where} is inf or NaN, or too large to square"
+        if self._consecutive_skips >= self._max_skips:
+            raise FloatingPointError(
+                f"skipped {self._consecutive_skips} steps in a row: {cause}. Lower the learning "
+                "rate or check the data; max_consecutive_skips sets this limit"
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"every rank skipped a step: {cause}. stats() counts further skips"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _follow_groups(self, groups: ParamGroups, joining: Sequence[int] = ()) -> None:
+        """Adds parameters to the table, and brings codecs and state in line with the groups."""
+        options = [(group["codec"], self._owner.state_options(group)) for group in groups.groups]
+        if not joining and options == self._followed:
+            return
+        table, self._followed = self._exchange.table, options
+        table.place_new(list(map(groups.new_entry, joining)))
+        for entry in table.params.values():
+            group = groups.groups[entry.group]
+            table.reroute(entry, route_for(entry.param, as_recipe(group["codec"])))
+            table.complete(entry, group)
+            self.state[entry.param] = entry.state
+        self._timing.watch(table.params.values())
+
+    def _start_owners(self, groups: ParamGroups, vote: Vote) -> None:
+        exchange, owner = self._exchange, self._owner
+        entries = exchange.table.count_step(vote.used)
+        context = owner.context(groups.groups, entries, exchange.owner_seed, self._timing.is_late)
+        kept_shares = list(map(owner.kept_share, context.groups))
+        self._due = update.Update(entries, context.groups, kept_shares, exchange.counts.steps)
+        self._timing.start(partial(self._reduce, context, vote))
+
+    def _reduce(self, context: StepContext, vote: Vote) -> None:
+        exchange, clips = self._exchange, self._clips(context, vote)
+        exchange.reduce(self._owner.reducer(context, clips, exchange.received()))
+        if self._timing.is_late:
+            exchange.wait()
+
+    def _clips(self, context: StepContext, vote: Vote) -> list[float]:
+        """What each group's gradients are multiplied by, for the norm of the whole model's mean."""
+        limits, self._due_norm = [group["max_grad_norm"] for group in context.groups], None
+        counted = {e.number for e in context.entries if limits[e.group]} if any(limits) else set()
+        if not counted and not (any(limits) and self._mesh.axes):
+            return [1.0] * len(limits)
+        squares = sum(v for group, v in vote.squares.items() if group is not None and limits[group])
+        share = self._exchange.share_of_norm(counted - self._copies, squares)
+        norm = max(self._mesh.all_reduce(share).item(), 0.0) ** 0.5
+        self._due_norm = torch.tensor(norm, dtype=torch.float32)
+        clips = [1.0 if limit is None else min(1.0, limit / (norm + 1e-6)) for limit in limits]
+        self._exchange.follow_clips(clips)
+        return clips
+
+    def _apply(self) -> None:
+        self._timing.wait()
+        due, self._due = self._due, None
+        if due is not None:
+            self._exchange.apply(due.apply)
+            self._grad_norm = self._due_norm
+
+    def _add_locally(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._owner.rules.check(self.defaults | param_group)
+            check_group(self.defaults | param_group)
+            refuse_extras_beyond(self.defaults, param_group)
+            if "offload" in self.defaults:
+                param_group["offload"] = checked_place(self.defaults | param_group)
+        first, comm = len(self._params), self._mesh.comm
+        super().add_param_group(param_group)
+        param_group["format_version"] = _checkpoint.FORMAT_VERSION
+        if len(set(param_group["params"])) != len(param_group["params"]):
+            raise ValueError("a group lists a parameter twice; list tied parameters once")
+        for number, param in enumerate(param_group["params"], first):
+            self._mesh.check(number, param)
+            _checks.parameter(number, param, comm.device, comm.backends, param.requires_grad)
+
+    def _facts(self) -> list[str]:
+        groups = ParamGroups(self.param_groups)
+        place = f"the part of the model at {self._mesh.place or 'no mesh'}"
+        return [
+            place,
+            *_checks.describe_parameters(groups.params),
+            self._options,
+            *groups.settings(),
+        ]
+
+    @torch.no_grad()
+    def _start_together(self, first_new: int) -> None:
+        """Gives all replicas the first one's new weights. Frozen ones never travel again."""
+        groups = ParamGroups(self.param_groups)
+        params = groups.params
+        self._copies = {number for number, param in enumerate(params) if self._mesh.is_copy(param)}
+        release_gradients(params[first_new:])
+        for param in map(local_part, params[first_new:]):
+            staging = Staging()
+            self._mesh.comm.broadcast(staging.addressable(ordered(param, memory_order(param))))
+            staging.write_back()
+            torch.autograd.graph.increment_version(param)
+        self._follow_groups(
+            groups, [n for n in range(first_new, len(params)) if params[n].requires_grad]
+        )

@@ -1,0 +1,323 @@
+"""The optimizer's step, as a stripe's owner takes it between the two stages of the exchange."""
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from scrimp import _ops, optim
+from scrimp._layout import Staging
+from scrimp.codecs._builtin import KernelCodec
+from scrimp.distributed._checkpoint.spec import StateSpec
+from scrimp.distributed._exchange.bucket import PacketBatch
+from scrimp.distributed._exchange.table import ParamState, RuleState
+from scrimp.optim._rule import STATE_BITS, Group, GroupRules, check_max_grad_norm
+from scrimp.optim._state import State, convert_flat, flat_dtype, flat_length, new_flat, placed
+
+
+@dataclass(frozen=True)
+class StepContext:
+    """All that an owner knows of the step under way."""
+
+    groups: Sequence[Group]
+    entries: Sequence[ParamState]
+    """The parameters that any rank has a gradient for."""
+    weights: Mapping[int, Tensor]
+    """Their contiguous weights, if this rank owns a piece of them."""
+    seed: int
+
+
+class Owner(RuleState, ABC):
+    """An update rule, which turns the ranks' gradient packets into an update packet.
+
+    Its state is in the table's entries, and covers the pieces that this rank owns. It reads the
+    weights and never writes them: every rank, this one too, applies the decoded update.
+    """
+
+    rules: GroupRules
+    defaults: Group
+
+    @abstractmethod
+    def reducer(
+        self, context: StepContext, clips: Sequence[float], received: Iterable[PacketBatch]
+    ) -> Callable[[PacketBatch, PacketBatch], None]:
+        """What steps each batch, with each group's gradients multiplied by its clip.
+
+        A rule that needs all of its gradients first reads them from `received`, which waits.
+        """
+
+    def context(
+        self, groups: Sequence[Group], entries: Sequence[ParamState], seed: int, is_late: bool
+    ) -> StepContext:
+        """`is_late` takes copies, since the caller will go on and may change the originals."""
+        staging = Staging()
+        weights = {entry.number: entry.weights(staging) for entry in entries if entry.pieces}
+        if is_late:
+            groups = [{key: _own_copy(value) for key, value in g.items()} for g in groups]
+            reads = list(map(self.reads_weights, groups))
+            weights |= {
+                e.number: weights[e.number].clone() for e in entries if e.pieces and reads[e.group]
+            }
+        return StepContext(groups, entries, weights, seed)
+
+    def state_options(self, group: Group) -> object:
+        """The options that `missing` depends on."""
+        return None
+
+    def kept_share(self, group: Group) -> float:
+        """What every rank multiplies the weights by. That part of a step need not travel."""
+        return 1.0
+
+    def reads_weights(self, group: Group) -> bool:
+        return True
+
+
+def new_owner(optimizer_class: type[Any], arguments: dict[str, Any]) -> Owner:
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
+        raise TypeError(
+            f"optimizer_class is {optimizer_class!r}; pass a class, such as scrimp.optim.AdamW"
+        )
+    for fused in (optim.SGD, optim.Adagrad, optim.RMSprop, optim.Adam, optim.AdamW):
+        if optimizer_class is fused:
+            return FusedOwner(fused([{"params": []}], **arguments))
+    return TorchOwner(optimizer_class, arguments)
+
+
+class FusedOwner(Owner):
+    """One of scrimp's rules. One kernel decodes, steps and encodes."""
+
+    def __init__(self, prototype: optim.FusedOptimizer) -> None:
+        self.rules = self._rule = rule = prototype.rule
+        self.defaults = prototype.defaults
+        signed = tuple(slot.name for slot in rule.slots if slot.signed)
+        self.spec = StateSpec(rule.name, {"step": "shared"}, signed)
+
+    def reducer(
+        self, context: StepContext, clips: Sequence[float], received: Iterable[PacketBatch]
+    ) -> Callable[[PacketBatch, PacketBatch], None]:
+        return partial(self._step, context, clips)
+
+    def _step(
+        self, context: StepContext, clips: Sequence[float], source: PacketBatch, target: PacketBatch
+    ) -> None:
+        group, codec = context.groups[source.group], target.codec
+        call = self._rule.call(group | {"max_grad_norm": None})
+        call.weights, call.keys, call.starts = (
+            source.cut(context.weights),
+            source.keys,
+            source.starts,
+        )
+        for slot in self._rule.active_slots(group):
+            length = partial(flat_length, bits=call.state_bits)
+            call.state[slot.position].extend(source.owned(slot.name, length))
+        steps = [entry.state["step"] for entry in source.entries]
+        step = partial(
+            _ops.owner_step, call, *source.for_kernels(), steps, scale=clips[source.group]
+        )
+        residuals = _residuals(target, group)
+        if isinstance(codec, KernelCodec):
+            step(
+                residuals,
+                target.packets,
+                codec.packet_format(torch.float),
+                share=codec.residual_share,
+            )
+        else:
+            values = [target.packets[0].new_empty(size, dtype=torch.float) for size in target.sizes]
+            step([], [value.view(torch.uint8) for value in values], "float32")
+            target.encode(values, residuals, context.seed)
+
+    def kept_share(self, group: Group) -> float:
+        decay = float(group["weight_decay"]) if self._rule.decouples_decay(group) else 0.0
+        return 1 - float(group["lr"]) * decay
+
+    def reads_weights(self, group: Group) -> bool:
+        """It does so only for decay that `kept_share` leaves to it."""
+        return bool(group["weight_decay"]) and self.kept_share(group) == 1
+
+    def state_options(self, group: Group) -> object:
+        return group["state_bits"], self._rule.active_slots(group)
+
+    def missing(self, entry: ParamState, group: Group) -> State:
+        state, new = entry.state, {"bits": group["state_bits"]}
+        if state.get("bits", new["bits"]) != new["bits"]:
+            new = self._converted(state, state["bits"], entry, group)
+        for slot in self._rule.active_slots(group):
+            if slot.name not in state:
+                new[slot.name] = new_flat(slot, group, entry.owned, entry.param.device)
+                new |= {"step": 0} if slot.restarts_count else {}
+        return new
+
+    def restored(self, saved: State, entry: ParamState, group: Group) -> State:
+        bits = saved.pop("bits", 32)
+        if bits not in STATE_BITS:
+            raise ValueError(f"it has {bits!r} bits, but must have 32, 16, 8 or 4")
+        shape = flat_dtype(bits), (flat_length(entry.owned, bits),)
+        expected = {s.name: shape for s in self._rule.slots if s.name in saved or not s.optional}
+        found = {k: isinstance(v, Tensor) and (v.dtype, tuple(v.shape)) for k, v in saved.items()}
+        if found != expected:
+            raise ValueError(f"it holds {found}, but this rank needs {expected}")
+        return self._converted(saved, bits, entry, group)
+
+    def from_plain(self, plain: State, count: int | None) -> State:
+        state = {k: v for k, v in plain.items() if v is not None and k != "order"}
+        # torch's SGD counts nothing: all that matters to it is whether the buffer has begun.
+        return state | {"step": int(state.get("step", bool(state)))}
+
+    def _converted(self, state: State, bits: int, entry: ParamState, group: Group) -> State:
+        arrays: State = {"bits": group["state_bits"]}
+        for slot in self._rule.slots:
+            if slot.name in state:
+                flat = state[slot.name].to(entry.param.device).contiguous()
+                flat = convert_flat(flat, bits, arrays["bits"], entry.owned, slot.signed)
+                arrays[slot.name] = placed(flat, group)
+        return arrays
+
+
+class TorchOwner(Owner, GroupRules):
+    """Any elementwise optimizer. It steps fp32 copies of the pieces, and sends how far they moved.
+
+    That optimizer's own state for a parameter stands under the key "inner".
+    """
+
+    def __init__(self, optimizer_class: type[Any], arguments: dict[str, Any]) -> None:
+        self._class, self._accepted = optimizer_class, inspect.signature(optimizer_class).parameters
+        refuse_extras_beyond(self._accepted, arguments)
+        extras = {"max_grad_norm": None, "stochastic_rounding": True}
+        extras = {key: arguments.pop(key, default) for key, default in extras.items()}
+        self._inner: Optimizer = optimizer_class([torch.zeros(2, 2, device="cpu")], **arguments)
+        self.rules, self.defaults, self._arguments = self, self._inner.defaults | extras, arguments
+        self.name = f"{optimizer_class.__module__}.{optimizer_class.__name__}"
+        self.telltale_keys = tuple(self._inner.defaults)
+        example = self._require_elementwise()
+        self.spec = StateSpec(
+            self.name, {k: "shared" for k, v in example.items() if not _is_array(v)}
+        )
+
+    def check(self, group: Group) -> None:
+        check_max_grad_norm(group["max_grad_norm"])
+
+    def reducer(
+        self, context: StepContext, clips: Sequence[float], received: Iterable[PacketBatch]
+    ) -> Callable[[PacketBatch, PacketBatch], None]:
+        def own_weights(entry: ParamState) -> Tensor:
+            # Also where this rank owns nothing, so that its keys and counts match the others'.
+            none = torch.empty(0, device=entry.param.device)
+            return entry.own_part(context.weights.get(entry.number, none)).float()
+
+        copies = {entry.number: own_weights(entry) for entry in context.entries}
+        gradients = {number: torch.empty_like(weights) for number, weights in copies.items()}
+        for batch in received:
+            batch.decode([gradients[piece.param][piece.owned_span] for piece in batch.pieces])
+        self._inner.param_groups = [group | {"params": []} for group in context.groups]
+        self._inner.state = defaultdict(dict)
+        for entry in context.entries:
+            weights = copies[entry.number]
+            weights.grad = gradients.pop(entry.number).mul_(clips[entry.group])
+            self._inner.param_groups[entry.group]["params"].append(weights)
+            self._inner.state[weights] = entry.state["inner"]
+        self._inner.step()
+        self._inner.param_groups, self._inner.state = [], defaultdict(dict)
+        for entry in context.entries:
+            copies[entry.number].sub_(own_weights(entry)).grad = None
+
+        def encode(_: PacketBatch, target: PacketBatch) -> None:
+            moves = [copies[piece.param][piece.owned_span] for piece in target.pieces]
+            target.encode(moves, _residuals(target, context.groups[target.group]), context.seed)
+
+        return encode
+
+    def missing(self, entry: ParamState, group: Group) -> State:
+        if "inner" in entry.state:
+            return {}
+        # Some optimizers make their state in the constructor.
+        pieces = torch.zeros(entry.owned, dtype=torch.float32, device=entry.param.device)
+        return {"inner": self._alone([pieces], group).state[pieces]}
+
+    def to_save(self, entry: ParamState, group: Group) -> State:
+        if entry.state["step"] > 0:
+            return entry.state
+        # Distributed checkpoint loads only the keys that a new optimizer already shows.
+        _, example = self._probe([(12,)], group)
+        zeros = partial(torch.zeros, entry.owned, dtype=torch.float32, device=entry.param.device)
+        blank = {k: zeros() if _is_array(v) else v for k, v in example.items()}
+        return entry.state | {"inner": blank | {k: 0 * blank[k] for k in blank.keys() & {"step"}}}
+
+    def restored(self, saved: State, entry: ParamState, group: Group) -> State:
+        if saved.keys() != {"inner"}:
+            raise ValueError(f"it holds {sorted(saved)}, so it is not for {self.name}")
+        if entry.state["step"] == 0:
+            return {}
+        inner, device = {}, entry.param.device
+        for name, value in saved["inner"].items():
+            if _is_array(value) and value.shape != (entry.owned,):
+                raise ValueError(f"its {name} has shape {tuple(value.shape)}, not ({entry.owned},)")
+            is_on_device = _is_array(value) or (isinstance(value, Tensor) and group.get("fused"))
+            inner[name] = value.to(device, copy=True) if is_on_device else copy.deepcopy(value)
+        return {"inner": inner}
+
+    def from_plain(self, plain: State, count: int | None) -> State:
+        return {"step": int(bool(plain)) if count is None else count, "inner": plain}
+
+    def _alone(self, params: list[Tensor], group: Group) -> Optimizer:
+        options = {k: group[k] for k in self._inner.defaults if k in self._accepted}
+        optimizer: Optimizer = self._class(params, **self._arguments | options)
+        return optimizer
+
+    def _probe(self, parts: list[tuple[int, ...]], group: Group) -> tuple[Tensor, State]:
+        """How twelve weights, held as tensors of these shapes, move in three steps."""
+
+        def split(values: Tensor) -> list[Tensor]:
+            pieces = values.split([torch.Size(shape).numel() for shape in parts])
+            return [piece.view(shape).clone() for piece, shape in zip(pieces, parts, strict=True)]
+
+        start = torch.arange(1, 13, dtype=torch.float32, device="cpu") / 8
+        params = split(start)
+        optimizer = self._alone(params, group | {"lr": 0.01})
+        for step in (1, 2, 3):
+            for param, grad in zip(params, split((7 * step * start).sin() * start**2), strict=True):
+                param.grad = grad
+            optimizer.step()
+        return torch.cat([param.view(-1) for param in params]) - start, optimizer.state[params[0]]
+
+    def _require_elementwise(self) -> State:
+        """Returns an example of a parameter's state."""
+        problem = f"{self.name} cannot be cut into stripes"
+        try:
+            whole, _ = self._probe([(3, 4)], self.defaults)
+            cut, example = self._probe([(5,), (7,)], self.defaults)
+        except Exception as error:
+            raise TypeError(f"{problem} ({error}); use scrimp.distributed.compress") from error
+        if not torch.allclose(whole, cut, rtol=1e-3, atol=1e-6):
+            raise TypeError(f"{problem}: it is not elementwise; use scrimp.distributed.compress")
+        return example
+
+
+def refuse_extras_beyond(accepted: Container[str], options: Group) -> None:
+    for name in ("offload", "state_bits"):
+        if name in options and name not in accepted:
+            raise TypeError(
+                f"this optimizer_class does not take {name}={options[name]!r}; use a class of "
+                "scrimp.optim"
+            )
+
+
+def _own_copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _residuals(updates: PacketBatch, group: Group) -> list[Tensor]:
+    # At a rate of zero nothing may move, so what the owner still owes stays for a later step.
+    return updates.owned("owner_residual") if group.get("lr", 1) != 0 else []

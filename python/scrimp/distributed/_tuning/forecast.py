@@ -1,0 +1,193 @@
+"""Step time against the number of ranks, from measured costs. Plain arithmetic."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from numbers import Real
+
+from scrimp.distributed import _checks
+
+_RANKS = tuple(2**power for power in range(1, 11))
+# Less than this is within the forecast's own error.
+_WORTHWHILE = 1.2
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    """A link, measured or supposed.
+
+    Args:
+        bytes_per_second: what each rank can send while all do.
+        latency: the seconds that each other rank adds to a collective.
+        overlap: the share of the traffic's time that leaves the processor free, from 0 to 1.
+        packet_bytes_per_second: the speed for compressed messages, if it differs.
+    """
+
+    bytes_per_second: float
+    latency: float = 50e-6
+    overlap: float = 1.0
+    packet_bytes_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        speeds = self.speed(compressed=False), self.speed(compressed=True)
+        is_real = all(isinstance(value, Real) for value in (*speeds, self.latency, self.overlap))
+        if not (
+            is_real and min(speeds) > 0 and 0 <= self.latency < math.inf and 0 <= self.overlap <= 1
+        ):
+            raise ValueError(
+                f"got {self}; the speed must be above 0, the latency from 0 up, and the overlap "
+                "from 0 to 1"
+            )
+
+    def speed(self, *, compressed: bool) -> float:
+        """In bytes a second, for one kind of traffic."""
+        own = self.packet_bytes_per_second if compressed else None
+        return self.bytes_per_second if own is None else own
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """What one rank does in a step under one codec, in seconds, and what it has to move."""
+
+    encode: float
+    decode: float
+    """The owner's: K packets for a K-th of the model, and so the same for any K."""
+    update: float
+    """The optimizer's and the second encoding, for the whole model. The ranks share it."""
+    apply: float
+    per_rank: float
+    """The bookkeeping for each further stripe."""
+    packet_bytes: float
+    """The whole model's, in both directions together."""
+    buckets: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The seconds of one step, and where they go."""
+
+    compute: float
+    kernels: float
+    decode: float
+    """The part of `kernels` in which the owner decodes K packets."""
+    bandwidth: float
+    latency: float
+    hidden: float
+    """Traffic that runs behind the processor's work."""
+
+    @property
+    def seconds(self) -> float:
+        """The whole step."""
+        return self.compute + self.kernels + self.bandwidth + self.latency - self.hidden
+
+    @property
+    def limit(self) -> str:
+        """The name of the largest part."""
+        return max(("compute", "kernels", "bandwidth", "latency"), key=lambda n: getattr(self, n))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `will_it_pay` returns. Print it, or ask it about other clusters.
+
+    It supposes that every rank has a processor and a link of its own, like the measured ones.
+    `dataclasses.replace` gives the forecast for another `link` or `batch_size`.
+    """
+
+    measured_ranks: int
+    batch_size: int
+    """The rows of all ranks together."""
+    seconds_per_row: float
+    seconds_per_batch: float
+    """What a forward and backward take however few the rows."""
+    link: LinkSpeed
+    exact: StepCosts
+    compressed: StepCosts
+
+    def __post_init__(self) -> None:
+        _checks.whole_numbers(1, batch_size=self.batch_size)
+
+    def predict(
+        self,
+        ranks: int,
+        *,
+        compressed: bool = True,
+        double_buffer: bool = False,
+        rows: int | None = None,
+    ) -> Prediction:
+        """One step on `ranks` ranks, which share `batch_size` unless each is given `rows`."""
+        _checks.whole_numbers(1, ranks=ranks, rows=1 if rows is None else rows)
+        costs = self.compressed if compressed else self.exact
+        rows = rows or -(-self.batch_size // ranks)
+        compute = self.seconds_per_batch + rows * self.seconds_per_row
+        kernels = costs.encode + costs.decode + costs.update / ranks + costs.apply
+        kernels += costs.per_rank * max(ranks - 2, 0)
+        bandwidth = (
+            costs.packet_bytes * (ranks - 1) / ranks / self.link.speed(compressed=compressed)
+        )
+        # Two collectives for each bucket, and the vote, which is worth two.
+        latency = 2 * (costs.buckets + 1) * (ranks - 1) * self.link.latency
+        # All buckets but one travel while the kernels work on another.
+        cover = kernels * (1 - 1 / costs.buckets) + compute * double_buffer
+        traffic = bandwidth + latency * costs.buckets / (costs.buckets + 1)
+        hidden = self.link.overlap * min(cover, traffic)
+        return Prediction(compute, kernels, costs.decode, bandwidth, latency, hidden)
+
+    def speedup(self, ranks: int) -> float:
+        """The exact step's time over the compressed one's."""
+        return self.predict(ranks, compressed=False).seconds / self.predict(ranks).seconds
+
+    @property
+    def best_ranks(self) -> float | None:
+        """Seide et al.'s node count, at which half a batch's compute just covers its traffic.
+
+        None if the kernels take longer than the traffic, since no count then balances them.
+        """
+        costs = self.compressed
+        shared = self.batch_size / 2 * self.seconds_per_row + costs.update
+        fixed = costs.encode + costs.decode + costs.apply
+        spare = costs.packet_bytes / self.link.speed(compressed=True) - fixed
+        return shared / spare if spare > 0 else None
+
+    def table(self, ranks: Iterable[int] | None = None, *, rows: int | None = None) -> str:
+        """Milliseconds a step, by default for powers of two up to 1,024 ranks."""
+        if ranks is None:
+            fitting = (count for count in _RANKS if rows or count <= self.batch_size)
+            ranks = sorted({*fitting, self.measured_ranks})
+        lines = [("ranks", "exact", "compressed", "gain", "double-buffered", "largest part")]
+        for count in ranks:
+            exact = self.predict(count, compressed=False, rows=rows).seconds
+            ours = self.predict(count, rows=rows)
+            doubled = self.predict(count, double_buffer=True, rows=rows).seconds
+            times = _ms(exact), _ms(ours.seconds), f"{exact / ours.seconds:.2f}x", _ms(doubled)
+            lines.append((str(count), *times, ours.limit))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+
+    def __str__(self) -> str:
+        ranks, link, best = max(self.measured_ranks, 2), self.link, self.best_ranks
+        gain = self.speedup(ranks)
+        verdict = "pays" if gain >= _WORTHWHILE else "does not pay"
+        latency = self._first(lambda step: step.latency > step.bandwidth)
+        decode = self._first(lambda step: step.decode > step.compute - self.seconds_per_batch)
+        return "\n".join(
+            [
+                f"Compression {verdict} on {ranks} ranks: {gain:.2f}x the speed of exact traffic.",
+                f"The link: {link.bytes_per_second * 8e-6:,.0f} Mbit/s from each rank, and "
+                f"{link.latency * 1e6:,.0f} us a message.",
+                f"Modelled milliseconds a step, for {self.batch_size:,} rows in all:\n",
+                self.table(),
+                "\nSeide et al.'s best node count: "
+                + ("none, as kernels outlast traffic." if best is None else f"{max(best, 1):.0f}."),
+                f"Latency outweighs the compressed bytes {latency}.",
+                f"The owner's decoding outweighs the compute for a rank's rows {decode}.",
+            ]
+        )
+
+    def _first(self, holds: Callable[[Prediction], bool]) -> str:
+        found = next((k for k in range(2, _RANKS[-1] + 1) if holds(self.predict(k))), None)
+        return f"from {found} ranks" if found else f"nowhere up to {_RANKS[-1]:,} ranks"
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1}f}"
