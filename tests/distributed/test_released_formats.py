@@ -11,11 +11,13 @@ from torch.testing import assert_close
 from scrimp.distributed import merge_state_dicts
 from scrimp.integrations import _rank_files
 from tests.fixtures import make_exchanges_v1 as v1
+from tests.fixtures import make_meshes_v1 as meshes
 from tests.fixtures.make_v1 import continued
 from tests.support.ranks import on_ranks
 from tests.support.tensors import assert_equal
 
 CASES = torch.load(v1.EXCHANGES, weights_only=True)
+MESHES = torch.load(meshes.MESHES, weights_only=True)
 PICKLES = torch.load(v1.PICKLES, weights_only=True)
 # FSDP's exchange changes its world size through the full form alone.
 WHOLE_FORMS = [(name, form) for name in v1.RUNS for form in ("full", "merged")]
@@ -72,6 +74,21 @@ def test_the_whole_state_resumes_at_another_world_size(other_ranks, name, form):
 def test_a_trainers_rank_files_resume_at_both_world_sizes(same_ranks, other_ranks):
     assert_equal(same_ranks[0]["rank files"], CASES[v1.WITH_RANK_FILES]["from parts"])
     assert_equal(other_ranks[0]["rank files"], CASES[v1.WITH_RANK_FILES]["from full"])
+
+
+def resume_on_a_mesh(_):
+    case = MESHES["ranks"][dist.get_rank()]
+    for form in ("part", "full"):
+        assert_equal(meshes.resumed(case["weights"], case[form]), case[f"from {form}"])
+
+
+def test_shards_on_a_mesh_resume_from_either_form():
+    on_ranks(resume_on_a_mesh, 4)
+
+
+def test_pickled_forecasts_trials_and_scalings_load():
+    assert pickle.loads(MESHES["results"]) == meshes.results_of_tools()
+    assert pickle.loads(MESHES["scaling"]).factor == 1.25
 
 
 @pytest.mark.parametrize("name", PICKLES["optimizers"])

@@ -6,6 +6,7 @@ can fail on one rank alone runs inside `agreeing`, which ends in one small all-r
 
 import hashlib
 import json
+import math
 import time
 from abc import ABC, abstractmethod
 from array import array
@@ -165,12 +166,14 @@ def agree(
     Returns:
         Each flag's largest value, whether every rank's readings are finite, and this rank's.
     """
-    common, own = bytes([error is not None, False]) + _signature(common_facts), _signature(facts)
-    message = _as_tensor(common + own + flags, comms[0].control_device)
+    device, values = comms[0].control_device, []
+    if readings is not None and device.type == "cpu":
+        readings, values = None, readings.tolist()
+    alarms = bytes([error is not None, not all(map(math.isfinite, values))])
+    common, own = alarms + _signature(common_facts), _signature(facts)
+    message = _as_tensor(common + own + flags, device)
     if readings is not None:
-        readings = readings.to(message.device)
-        # x - x is zero for a finite x, and NaN otherwise.
-        message[1] = (readings - readings).any()
+        message[1] = ~readings.isfinite().all()
     comms[0].all_reduce(message, dist.ReduceOp.MAX)
     for comm in comms[1:]:
         digest, complement = message[len(common) : len(common + own)].chunk(2)
@@ -183,7 +186,7 @@ def agree(
     answer = bytes(message.tolist())
     if answer[0] or not answer.startswith(common[2:] + own, 2):
         raise _explain(comms, facts, common_facts, error)
-    values = array("d", answer[size:]).tolist()
+    values += array("d", answer[size:])
     return answer[len(common + own) : size], not answer[1], values
 
 

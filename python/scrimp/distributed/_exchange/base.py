@@ -1,5 +1,6 @@
 """What all exchanges share: the tensors of the step under way, the vote, seeds and counts."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -136,7 +137,7 @@ class Exchange(ABC):
         else:
             self.counts = replace(self.counts, skipped_steps=self.counts.skipped_steps + 1)
             self._abandon()
-        numbers = frozenset(number for number, flag in enumerate(used) if flag)
+        numbers = frozenset(itertools.compress(range(count), used))
         return Vote(is_finite, math.isfinite(sum(values)), numbers, squares)
 
     @abstractmethod
@@ -154,8 +155,7 @@ class Exchange(ABC):
 
     def _layout_facts(self) -> list[str]:
         """What decides the size of every collective."""
-        layout = f"placements {self.table.placements} in buckets of {self.table.bucket_size}"
-        return [f"taken {self.counts.steps} steps", layout]
+        return [f"taken {self.counts.steps} steps", self.table.description]
 
     def _before_submit(self) -> None:
         """Raises, on every rank, if nothing may be sent."""

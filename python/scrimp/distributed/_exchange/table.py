@@ -33,7 +33,7 @@ class ParamState:
         self.shape, self.order = own.shape, memory_order(own)
         self.size = local_size(own) if size is None else size
         self.dtype: torch.dtype = param.dtype.to_real()
-        self.layout = param.shape, param.dtype, param.device
+        self.layout = param.shape, param.dtype
         self.is_plain = own is param and not self.order and not param.is_complex()
         """Whether the kernels can take it, and its gradient, without a new view."""
         self.pieces: list[Piece] = []
@@ -104,6 +104,8 @@ class ShardTable:
     placements: list[Placement] = field(default_factory=list, init=False)
     buckets: Partition = field(default_factory=list, init=False)
     version: int = field(default=0, init=False)
+    description: str = field(default="no placements", init=False)
+    """What decides the partition, in words for the ranks to compare."""
 
     def place_new(self, entries: Sequence[ParamState]) -> None:
         """Gives the entries buckets of their own, last first, as a backward finishes them."""
@@ -125,6 +127,7 @@ class ShardTable:
                     self.params[piece.param].pieces.append(piece)
         self.placements.append([list(same) for same in sizes])
         self.version += 1
+        self.description = f"placements {self.placements} in buckets of {self.bucket_size}"
 
     def reroute(self, entry: ParamState, route: Route) -> None:
         if route != entry.route:

@@ -37,10 +37,8 @@ class ParamGroups:
         facts = []
         for number, group in enumerate(self.groups):
             check_group(group)
-            options = {
-                k: _plain(group[k]) for k in sorted(group.keys() - {"params", "param_names"})
-            }
-            numbers = {k: v for k, v in options.items() if isinstance(v, _COMPARED)}
+            options = ((k, group[k]) for k in sorted(group.keys() - {"params", "param_names"}))
+            numbers = {k: _plain(v) for k, v in options if isinstance(v, _COMPARED)}
             facts.append(
                 f"a group {number} of {len(group['params'])} parameters with lr "
                 f"{numbers.pop('lr', None)}, codec {group['codec']} and options {numbers}"
@@ -59,6 +57,7 @@ class ParamGroups:
                 for number, (param, grad) in enumerate(zip(self.params, gradients, strict=True))
             ]
         entries, first = table.params, 0
+        device = -1 if table.device.index is None else table.device.index
         for group_number, group in enumerate(self.groups):
             found = {}
             # Models have hundreds of parameters, so the usual kind passes with no call or view.
@@ -70,7 +69,9 @@ class ParamGroups:
                     entry is not None
                     and entry.is_plain
                     and entry.param is param
-                    and entry.layout == (param.shape, param.dtype, param.device)
+                    and param.dtype is entry.dtype
+                    and param.numel() == entry.size
+                    and param.get_device() == device
                     and gradient.is_contiguous()  # A sparse one is not.
                 )
                 if not is_usual:
@@ -87,7 +88,7 @@ def in_memory_order(number: int, param: Tensor, grad: Tensor, entry: ParamState 
         raise TypeError(
             f"parameter {number} has a sparse gradient; build its module with sparse=False"
         )
-    if entry and (entry.param is not param or entry.layout[:2] != (param.shape, param.dtype)):
+    if entry and (entry.param is not param or entry.layout != (param.shape, param.dtype)):
         raise ValueError(
             f"parameter {number} was replaced, resized or cast after the optimizer was built; "
             "build the optimizer last"
@@ -125,10 +126,12 @@ def listed(params: Any) -> tuple[Any, list[Tensor]]:
 
 
 # Text, such as the directory for offloading, may differ between ranks. The ABC is slow, so last.
-_COMPARED = (float, int, list, type(None), Real)
+_COMPARED = (float, int, type(None), tuple, list, Tensor, Real)
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
+    if value is None or isinstance(value, (float, int)):
+        return value
+    if isinstance(value, (tuple, list)):
         return list(map(_plain, value))
     return value.tolist() if isinstance(value, Tensor) else value
