@@ -1,4 +1,4 @@
-"""Ranks as threads of this process, for tests of an exchange in which no transport is under test."""
+"""Ranks as threads of this process, for tests in which no real transport is under test."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
