@@ -4,14 +4,17 @@ WERROR ?= OFF
 RANKS ?= 2
 # The GPUs that `make build` compiles for, such as 80,90. By default, all that the wheel has.
 ARCHITECTURES ?=
+# How many tests run at once. With 0 they run in pytest's own process, as a debugger needs.
+WORKERS ?= logical
 
 BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
 TEST_BUILD := -Ccmake.define.SCRIMP_TESTS=ON -Ccmake.define.SCRIMP_WERROR=$(WERROR)
 BUILD_WHEEL := -m build --wheel --no-isolation --skip-dependency-check
+PYTEST_OPTIONS := -q --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test demo lint format sanitize wheel check-installs gpu-check clean
+.PHONY: build test-quick test test-all demo lint format sanitize wheel check-installs gpu-check clean
 
 .venv/installed: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -23,8 +26,15 @@ build: .venv/installed
 	$(IN_VENV) pip install --quiet --no-build-isolation --no-deps --editable . \
 	  -Cbuild-dir=build/dev $(TEST_BUILD) -Ccmake.define.SCRIMP_CUDA_ARCHITECTURES="$(ARCHITECTURES)"
 
+# tests/tiers.py says which tests are quick and which are slow.
+test-quick: build
+	$(IN_VENV) python -m pytest $(PYTEST_OPTIONS) -m quick $(ARGS)
+
 test: build
-	$(IN_VENV) python -m pytest -q $(ARGS)
+	$(IN_VENV) python -m pytest $(PYTEST_OPTIONS) -m "not slow" $(ARGS)
+
+test-all: build
+	$(IN_VENV) python -m pytest $(PYTEST_OPTIONS) $(ARGS)
 
 demo: build
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
@@ -48,7 +58,7 @@ sanitize: build
 	  -Ccmake.define.SCRIMP_SANITIZE=ON -Ccmake.define.SCRIMP_CUDA_ARCHITECTURES=80 -Cbuild.verbose=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 SCRIMP_TEST_SANITIZED=1 SCRIMP_TEST_BUILD=build/sanitize \
-	  $(BIN)/python -m pytest -q --capture=sys -m "kernels and not cuda" $(ARGS)
+	  $(BIN)/python -m pytest $(PYTEST_OPTIONS) --capture=sys -m "kernels and not cuda" $(ARGS)
 
 wheel: .venv/installed
 	$(IN_VENV) python $(BUILD_WHEEL) -Cbuild-dir=build/wheel -Ccmake.define.SCRIMP_CUDA=ON \

@@ -1,7 +1,12 @@
+import gc
 import importlib.util
 import os
 import sys
 from pathlib import Path
+
+# Idle OpenMP threads otherwise spin, and take the cores from other workers and ranks. torch reads
+# this as it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -15,7 +20,8 @@ if os.environ.get("SCRIMP_TEST_SANITIZED"):
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
 
-from tests.support import backends, swapping
+from tests import tiers
+from tests.support import backends, ranks, swapping
 
 settings.register_profile(
     "seeded",
@@ -26,6 +32,22 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks each test with its tier, before `-m` chooses by marks."""
+    for item in items:
+        if tier := tiers.tier_of(item):
+            item.add_marker(tier)
+    config.stash[tiers.COLLECTED] = list(items)
+
+
+def pytest_collection_finish(session):
+    marks = [mark for item in session.items for mark in item.iter_markers("preloads")]
+    ranks.preload(sorted({module for mark in marks for module in mark.args}))
+    # Each full collection of garbage would otherwise walk every module and test.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
