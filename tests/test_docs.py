@@ -1,23 +1,17 @@
 """Runs the manual's Python, and follows its links."""
 
-import gc
 import os
 import re
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed import device_mesh, fsdp
-from torch.distributed.tensor import parallel
-from torch.utils import data
 
-import scrimp
 from tests.support.backends import ROOT
 from tests.support.ranks import on_ranks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RANKS_NEEDED = {"scaling.md": 2, "model-parallel.md": 4}
-IMPORTED = (scrimp.optim, scrimp.codecs, scrimp.distributed, data, device_mesh, fsdp, parallel)
 
 
 def blocks(page):
@@ -46,7 +40,7 @@ def backward(model, batch):
 
 
 class Names(dict):
-    """What the manual leaves to the reader, made when a block first asks for it."""
+    """The reader's own model and data, made when a block first asks for them. No import is here."""
 
     def __missing__(self, name):
         makers = {
@@ -61,30 +55,33 @@ class Names(dict):
             "loss_function": lambda: lambda output, target: output - target.mean(),
             **dict.fromkeys(("x", "y", "batch", "first_batch", "last_batch"), rows),
         }
-        if name in makers:
-            return self.setdefault(name, makers[name]())
-        for module in IMPORTED:
-            if not name.startswith("_") and name in dir(module):
-                return getattr(module, name)
-        raise KeyError(name)
+        return self.setdefault(name, makers[name]())
 
 
-def run_blocks(_, pages, folder):
+def run_block(_, code, folder):
+    former = os.getcwd()
     os.chdir(folder)
-    for page in pages:
-        for block in blocks(page):
-            try:
-                exec(block, Names(torch=torch, nn=nn, scrimp=scrimp))
-            except Exception as error:
-                raise AssertionError(f"{page.name} has code that fails:\n{block}") from error
-            gc.collect()
+    exec(code, Names())
+    os.chdir(former)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_the_code_runs(ranks, tmp_path):
-    pages = [page for page in PAGES if RANKS_NEEDED.get(page.name, 1) == ranks]
-    assert any(map(blocks, pages))
-    on_ranks(run_blocks, ranks, pages, tmp_path)
+def snippets():
+    """A block has to import what it uses, but a page need import torch and scrimp only once."""
+    for page in PAGES:
+        imports = []
+        for number, block in enumerate(blocks(page), 1):
+            code, ranks = "".join([*imports, block]), RANKS_NEEDED.get(page.name, 1)
+            yield pytest.param(code, ranks, id=f"{page.name}-{number}")
+            imports += re.findall(r"^import (?:torch|scrimp)\n", block, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("code", "ranks"), list(snippets()))
+def test_the_code_runs(code, ranks, tmp_path):
+    on_ranks(run_block, ranks, code, tmp_path)
+
+
+def test_the_code_is_found():
+    assert {"README.md", *RANKS_NEEDED} <= {page.name for page in PAGES if blocks(page)}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,6 +3,7 @@
 A line may gain arguments with defaults. Any other change to one breaks released programs.
 """
 
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -37,6 +38,12 @@ def describe(name, value):
     return name + str(inspect.Signature(bare))
 
 
+def own_docstring(value):
+    """`inspect.getdoc` would find a parent's, and a dataclass makes one up from its signature."""
+    text = value.__doc__ or ""
+    return "" if inspect.isclass(value) and text.startswith(f"{value.__name__}(") else text.strip()
+
+
 def listing():
     return [describe(name, value) for name, value in public_objects()]
 
@@ -45,8 +52,17 @@ def test_the_signatures_are_those_that_were_released():
     assert listing() == PINNED.read_text().splitlines()
 
 
-def test_everything_public_has_a_docstring():
-    assert [name for name, value in public_objects() if not inspect.getdoc(value)] == []
+def test_everything_public_has_a_docstring_of_its_own():
+    assert [name for name, value in public_objects() if not own_docstring(value)] == []
+
+
+def test_an_inherited_or_generated_docstring_does_not_count():
+    @dataclasses.dataclass
+    class Child(Exception):
+        def with_traceback(self): ...
+
+    assert not own_docstring(Child) and not own_docstring(Child.with_traceback)
+    assert own_docstring(own_docstring)
 
 
 def test_nothing_of_ours_is_public_by_accident():

@@ -26,9 +26,11 @@ class KernelCodec(Codec):
     def packet_format(self, dtype: torch.dtype) -> str: ...
 
     def compress(self, x: Tensor, key: int) -> Tensor:
+        """The bytes that `encode` makes of `x`, with no residual."""
         return self.encode(x, key=key).data
 
     def decompress(self, data: Tensor, size: int) -> Tensor:
+        """The `size` fp32 elements that the bytes in `data` stand for."""
         output = data.new_empty(size, dtype=torch.float32)
         _ops.decode([data], [output], self.packet_format(torch.float32))
         return output
@@ -50,9 +52,11 @@ class Exact(KernelCodec):
     is_random = False
 
     def packet_format(self, dtype: torch.dtype) -> str:
+        """The dtype's name, such as `bfloat16`."""
         return _FLOAT_FORMATS[dtype]
 
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """As many bytes as the elements take in memory."""
         return size * dtype.itemsize
 
 
@@ -67,9 +71,11 @@ class OneBit(KernelCodec):
     is_random = False
 
     def packet_format(self, dtype: torch.dtype) -> str:
+        """`onebit`, for every dtype."""
         return "onebit"
 
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """40 bytes a block: its signs and its two means."""
         return block_count(size) * (_PLANE_BYTES + 8)
 
 
@@ -88,9 +94,11 @@ class Rotated(KernelCodec):
             raise ValueError(f"Rotated got bits={self.bits!r}; choose 1, 2 or 4")
 
     def packet_format(self, dtype: torch.dtype) -> str:
+        """`rotated` and the bits, such as `rotated1`, for every dtype."""
         return f"rotated{self.bits}"
 
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """32 bytes a block for each bit, and 4 more."""
         return block_count(size) * (self.bits * _PLANE_BYTES + 4)
 
 
@@ -109,9 +117,11 @@ class QSGD(KernelCodec):
             raise ValueError(f"QSGD got bits={self.bits!r}; choose from 2 to 8")
 
     def packet_format(self, dtype: torch.dtype) -> str:
+        """`qsgd` and the bits, such as `qsgd4`, for every dtype."""
         return f"qsgd{self.bits}"
 
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """32 bytes a block for each bit, and 4 more."""
         return block_count(size) * (self.bits * _PLANE_BYTES + 4)
 
 
@@ -135,7 +145,9 @@ class TopK(KernelCodec):
         return math.ceil(self.ratio * BLOCK)
 
     def packet_format(self, dtype: torch.dtype) -> str:
+        """`topk` and how many are `kept`, such as `topk3`, for every dtype."""
         return f"topk{self.kept}"
 
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """5 bytes for each element kept, with each block padded to a multiple of 4."""
         return block_count(size) * 4 * (self.kept + (self.kept + 3) // 4)

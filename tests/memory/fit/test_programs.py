@@ -65,10 +65,8 @@ class Program(nn.Module):
 
 
 @pytest.mark.filterwarnings("error:this step could not be foreseen")
-@pytest.mark.parametrize(
-    ("seed", "swaps"),
-    [(0, False), (1, False), (3, False), (4, False), (0, True), (5, True), (6, True)],
-)
+@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("seed", range(7))
 def test_a_random_program(seed, swaps, tmp_path):
     case = Case(Program(seed), lambda model, _: model())
     plain, options = plain_peak(case), {"offload": tmp_path} if swaps else {}
