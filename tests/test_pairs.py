@@ -1,8 +1,6 @@
 """Every pair of features in the manual's table works, or is refused for the reason given there."""
 
 import contextlib
-import functools
-import gc
 import itertools
 
 import pytest
@@ -83,28 +81,26 @@ def train(features, directory):
     return model.state_dict()
 
 
-def check_every_pair(_, directory):
-    trained = functools.cache(lambda features: train(features, directory))
-    for pair, cell in table().items():
-        features = frozenset(pair) | (
-            {"ShardedOptimizer"} if SHARDED_OPTIONS.keys() & pair else set()
-        )
-        if cell != "•":
-            with pytest.raises((ValueError, RuntimeError), match=REASONS[cell]):
-                trained(features)
-            gc.collect()
-            continue
-        try:
-            assert_equal(trained(features), trained(features - LOSSLESS))
-            if features & {"ShardedOptimizer", "compress"}:
-                first = trained(features)["0.weight"].clone()
-                dist.broadcast(first, 0)
-                assert_equal(trained(features)["0.weight"], first)
-        except Exception as error:
-            raise AssertionError(f"{pair} does not work") from error
+def check_pair(_, pair, directory):
+    features = set(pair) | ({"ShardedOptimizer"} if SHARDED_OPTIONS.keys() & pair else set())
+    if (cell := table()[pair]) != "•":
+        with pytest.raises((ValueError, RuntimeError), match=REASONS[cell]):
+            train(features, directory)
+        return
+    weights = train(features, directory)
+    if features & LOSSLESS:
+        assert_equal(weights, train(features - LOSSLESS, directory))
+    if features & {"ShardedOptimizer", "compress"}:
+        first = weights["0.weight"].clone()
+        dist.broadcast(first, 0)
+        assert_equal(weights["0.weight"], first)
 
 
-def test_every_pair(tmp_path):
+@pytest.mark.parametrize("pair", table(), ids="+".join)
+def test_a_pair(pair, tmp_path):
+    on_ranks(check_pair, 2, pair, tmp_path)
+
+
+def test_the_table_has_every_pair():
     features = {feature for pair in table() for feature in pair}
     assert len(table()) == len(features) * (len(features) - 1) // 2 == 66
-    on_ranks(check_every_pair, 2, tmp_path)

@@ -88,16 +88,22 @@ def test_real_failures_count_as_too_large():
         assert auto.search(backward, range(48)) == 4
 
 
-def test_bad_input_is_named():
-    for options, message in [
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
         ({"largest": 3}, "largest is 3"),
         ({"growth": 1}, "growth is 1"),
         ({"margin": -1}, "margin is -1"),
         ({"power": 2}, "power is 2"),
         ({"also_restore": [3]}, "cannot restore a int"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=message):
-            bowl(0.1, **options)
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        bowl(0.1, **options)
+
+
+def test_bad_input_is_named():
     model, backward, auto = bowl(0.1)
     with pytest.raises(ValueError, match=r"has 15 rows.*up to 8 needs 16"):
         auto.search(backward, range(15))
@@ -165,7 +171,18 @@ def interrupted_run(kind, searches):
     return whole_weights(model), list(model.buffers()), scaler.get_scale()
 
 
-def with_a_failing_rank(kind, fail):
+def with_and_without_a_search(device, kind):
+    assert_equal(interrupted_run(kind, True), interrupted_run(kind, False))
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"overlap": True}, {"double_buffer": True}, "ddp", "unused", "fsdp"], ids=str
+)
+def test_a_search_leaves_no_trace(kind):
+    on_ranks(with_and_without_a_search, 2, kind)
+
+
+def with_a_failing_rank(device, kind, fail):
     model, optimizer = build(kind)
     auto = AutoBatchSize(model, optimizer, 4, warmup_steps=1, most_growth=3, margin=10)
     calls = []
@@ -194,25 +211,37 @@ def spoil_the_gradient(loss):
     return loss
 
 
-def across_ranks(device):
-    for kind in ({}, {"overlap": True}, {"double_buffer": True}, "ddp", "unused", "fsdp"):
-        assert_equal(interrupted_run(kind, True), interrupted_run(kind, False))
+def spoil_the_loss(loss):
+    return loss * torch.nan
 
-    results = []
-    for kind in ({"overlap": True}, {"double_buffer": True}, "ddp"):
-        for fail, failure in (
-            (run_out_of_memory, "out of memory"),
-            (lambda loss: loss * torch.nan, "not finite"),
-            (spoil_the_gradient, "not finite"),
-        ):
-            results.append(with_a_failing_rank(kind, fail))
-            assert results[-1][0] == 6 and results[-1][1][-1] == (8, torch.inf, failure)
+
+@pytest.mark.parametrize("kind", [{"overlap": True}, {"double_buffer": True}, "ddp"], ids=str)
+@pytest.mark.parametrize(
+    ("fail", "failure"),
+    [
+        (run_out_of_memory, "out of memory"),
+        (spoil_the_loss, "not finite"),
+        (spoil_the_gradient, "not finite"),
+    ],
+)
+def test_the_ranks_agree_when_one_fails(kind, fail, failure):
+    (size, trials), second = on_ranks(with_a_failing_rank, 2, kind, fail)
+    assert size == 6 and trials[-1] == (8, torch.inf, failure)
+    assert second == (size, trials)
+
+
+def with_errors(device):
     with pytest.raises(ValueError, match="static_graph=True"):
-        with_a_failing_rank("static", None)
+        with_a_failing_rank(device, "static", None)
     with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
-        with_a_failing_rank({}, lambda loss: 1 / 0)
+        with_a_failing_rank(device, {}, lambda loss: 1 / 0)
 
-    # A trial under DDP is training on the ranks' mean gradient.
+
+def test_other_errors_reach_every_rank():
+    on_ranks(with_errors, 2)
+
+
+def under_ddp(device):
     model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
     nn.init.zeros_(model.module.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
@@ -225,9 +254,7 @@ def across_ranks(device):
         auto.search(pull, torch.ones(8 + dist.get_rank(), 1))
     with pytest.raises(ValueError, match="pass the wrapper"):
         AutoBatchSize(model.module, optimizer, 1, warmup_steps=0).search(pull, data)
-    return results
 
 
-def test_ranks_agree_and_a_search_leaves_no_trace():
-    first, second = on_ranks(across_ranks, 2)
-    assert first == second
+def test_a_trial_under_ddp_trains_on_the_mean_gradient():
+    on_ranks(under_ddp, 2)

@@ -44,55 +44,79 @@ def test_a_resumed_run_continues_bit_for_bit(dtype, options):
         assert_equal(resumed, straight)
 
 
-def with_wrong_checkpoints(device):
-    def saved(params=None, **options):
-        optimizer = sharded(params or new_params(), **{"codec": OneBit()} | options)
-        for param in optimizer.param_groups[0]["params"]:
-            param.grad = torch.ones_like(param)
-        optimizer.step()
-        return optimizer.state_dict()
+def saved(params=None, **options):
+    optimizer = sharded(params or new_params(), **{"codec": OneBit()} | options)
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    return optimizer.state_dict()
 
+
+def of_the_other_rank():
     parts = [None, None]
     dist.all_gather_object(parts, saved())
-    own, other = parts[dist.get_rank()], parts[1 - dist.get_rank()]
-    cut = copy.deepcopy(own)
-    cut["state"][3][f"rank {dist.get_rank()} of 2"]["residual"] = torch.zeros(9)
+    return parts[1 - dist.get_rank()]
 
-    newer = copy.deepcopy(own)
-    record = json.loads(own["param_groups"][0]["exchange"]) | {"format_version": 2}
-    newer["param_groups"][0]["exchange"] = json.dumps(record)
 
-    params = new_params()
-    optimizer = sharded(params, codec=OneBit())
+def of_a_newer_format():
+    part = saved()
+    record = json.loads(part["param_groups"][0]["exchange"]) | {"format_version": 2}
+    part["param_groups"][0]["exchange"] = json.dumps(record)
+    return part
+
+
+def with_a_cut_residual():
+    part = saved()
+    part["state"][3][f"rank {dist.get_rank()} of 2"]["residual"] = torch.zeros(9)
+    return part
+
+
+WRONG_CHECKPOINTS = {
+    "part of rank [01] of 2, but this is rank [01] of 2": of_the_other_rank,
+    "format version 2.*upgrade": of_a_newer_format,
+    r"has codecs Exact\(\)": lambda: saved(codec=Exact()),
+    r"shape \[45, 37\], but ours has \[37, 45\]": lambda: saved(
+        [torch.ones(45, 37, requires_grad=True), *new_params()[1:]]
+    ),
+    "another rule": lambda: saved(name="SGD"),
+    r"parameter 3 does not fit.*\(9,\)": with_a_cut_residual,
+    "small state.*export_state_dict": lambda: scrimp.optim.Adagrad(
+        new_params(), state_bits=8
+    ).state_dict(),
+}
+
+
+def after_two_steps():
+    optimizer = sharded(params := new_params(), codec=OneBit())
     train(optimizer, params, range(2))
+    return optimizer
+
+
+def with_a_wrong_checkpoint(device, message):
+    wrong, optimizer = WRONG_CHECKPOINTS[message](), after_two_steps()
     before = copy.deepcopy(optimizer.state_dict())
-    for message, wrong in {
-        "part of rank [01] of 2, but this is rank [01] of 2": other,
-        "format version 2.*upgrade": newer,
-        r"has codecs Exact\(\)": saved(codec=Exact()),
-        r"shape \[45, 37\], but ours has \[37, 45\]": saved(
-            [torch.ones(45, 37, requires_grad=True), *new_params()[1:]]
-        ),
-        "another rule": saved(name="SGD"),
-        r"parameter 3 does not fit.*\(9,\)": cut,
-        "small state.*export_state_dict": scrimp.optim.Adagrad(
-            new_params(), state_bits=8
-        ).state_dict(),
-    }.items():
-        with pytest.raises(ValueError, match=message):
-            optimizer.load_state_dict(wrong)
-        assert_same_tree(optimizer.state_dict(), before)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(wrong)
+    assert_same_tree(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize("message", WRONG_CHECKPOINTS)
+def test_a_wrong_checkpoint_is_named_and_changes_nothing(message):
+    on_ranks(with_a_wrong_checkpoint, 2, message)
+
+
+def with_a_misplaced_part(device):
+    own, optimizer = saved(), after_two_steps()
     with pytest.raises(ValueError, match="one rank's part"):
         scrimp.optim.Adagrad(new_params()).load_state_dict(own)
-
     if dist.get_rank() == 0:
         optimizer.load_state_dict(own)
     with pytest.raises(ValueError, match="rank 0 has taken 1 steps, and rank 1 has taken 2"):
         optimizer.step()
 
 
-def test_a_wrong_checkpoint_is_named_and_changes_nothing():
-    on_ranks(with_wrong_checkpoints, 2)
+def test_a_part_is_refused_by_a_plain_optimizer_and_when_one_rank_alone_loads():
+    on_ranks(with_a_misplaced_part, 2)
 
 
 def from_version_1(device):

@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+from unittest import mock
 
+import pytest
 import torch.distributed as dist
 
 from tests.support.backends import ROOT
@@ -19,14 +21,25 @@ RUNS = [
 ]
 
 
-def each_example(device):
-    sys.path.insert(0, str(ROOT / "examples"))
-    for name, *arguments in RUNS:
-        losses = importlib.import_module(name).train(device, *arguments)
-        if dist.get_rank() == 3:
-            assert losses[-1] < 0.6 * losses[0], (name, losses)
-    return str(importlib.import_module("will_it_pay").forecast(device))
+def example(name):
+    with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
+        return importlib.import_module(name)
 
 
-def test_the_examples():
-    assert "Modelled milliseconds a step, for 2,048 rows" in on_ranks(each_example, 4)[0]
+def train(device, name, *arguments):
+    losses = example(name).train(device, *arguments)
+    if dist.get_rank() == 3:
+        assert losses[-1] < 0.6 * losses[0], losses
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(map(str, run)))
+def test_an_example_learns(run):
+    on_ranks(train, 4, *run)
+
+
+def forecast(device):
+    return str(example("will_it_pay").forecast(device))
+
+
+def test_the_forecast():
+    assert "Modelled milliseconds a step, for 2,048 rows" in on_ranks(forecast, 4)[0]

@@ -67,15 +67,27 @@ def test_one_process_can_suppose_a_link():
 
     forecast = will_it_pay(model, backward, x, torch.optim.Adam, link=LinkSpeed(1e3), repeats=1)
     assert forecast.speedup(8) == pytest.approx(27, rel=0.1)
-    for arguments, options, message in [
-        ((backward, x), {}, "one rank has no link"),
-        ((backward, x), {"link": 1e3}, "pass a LinkSpeed"),
-        ((backward, x), {"link": LinkSpeed(1), "overlap": True}, "does not take overlap"),
-        ((backward, x[:0]), {"link": LinkSpeed(1)}, "rows is 0"),
-        ((model, x), {"link": LinkSpeed(1)}, "left no gradients"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=message):
-            will_it_pay(model, *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (16, {}, "one rank has no link"),
+        (16, {"link": 1e3}, "pass a LinkSpeed"),
+        (16, {"link": LinkSpeed(1), "overlap": True}, "does not take overlap"),
+        (0, {"link": LinkSpeed(1)}, "rows is 0"),
+    ],
+)
+def test_bad_input_is_named(rows, options, message):
+    model = network()
+    with pytest.raises((TypeError, ValueError), match=message):
+        will_it_pay(model, lambda x: model(x).sum().backward(), torch.randn(rows, 256), **options)
+
+
+def test_a_forward_alone_is_refused():
+    model = network()
+    with pytest.raises((TypeError, ValueError), match="left no gradients"):
+        will_it_pay(model, model, torch.randn(16, 256), link=LinkSpeed(1))
 
 
 def measured(device):

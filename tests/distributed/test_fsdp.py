@@ -42,37 +42,44 @@ def against_one_process(device):
     assert_close(run(model, optimizer, rank, range(STEPS)), norms)
     assert_close(whole_weights(model), whole_weights(reference))
 
-    # What arrived and what is still owed add up to the exact gradients, whatever FSDP asks for.
-    for codec, factor, forces_sums in ((OneBit(), None, False), (Halves(), 8.0, True)):
-        model, reference = sharded_network(), divided.network()
-        scaler = torch.amp.GradScaler("cpu", 64.0)
-        exchange = compress_fsdp(model, codec, grad_scaler=scaler, warmup_steps=1)
-        for module in (model, model[0]) if factor else ():
-            module.set_gradient_divide_factor(factor)
-            module.set_force_sum_reduction_for_comms(forces_sums)
-        for step in range(3):
-            scaler.scale(divided.loss_of(model, step, rank)).backward()
-            sum(divided.loss_of(reference, step, r) / 4 for r in range(4)).backward()
-        owed = exchange.full_state_dict()["pending"]["residuals"]
-        # The model's own parameters, which are the second block's, are numbered first.
-        owed = [owed[str((number + 6) % 12)] for number in range(12)]
-        arrived = [gradient / 64 * (factor or 4) / 4 for gradient in gradients_of(model)]
-        assert owed[2].any()
-        assert_close(torch._foreach_add(arrived, owed), gradients_of_plain(reference))
 
+def test_with_exact_packets_it_trains_as_one_process_does():
+    on_ranks(against_one_process, 4)
+
+
+def conserving_run(device, codec, factor):
+    model, reference = sharded_network(), divided.network()
+    scaler = torch.amp.GradScaler("cpu", 64.0)
+    exchange = compress_fsdp(model, codec, grad_scaler=scaler, warmup_steps=1)
+    for module in (model, model[0]) if factor else ():
+        module.set_gradient_divide_factor(factor)
+        module.set_force_sum_reduction_for_comms(True)
+    for step in range(3):
+        scaler.scale(divided.loss_of(model, step, dist.get_rank())).backward()
+        sum(divided.loss_of(reference, step, r) / 4 for r in range(4)).backward()
+    owed = exchange.full_state_dict()["pending"]["residuals"]
+    # The model's own parameters, which are the second block's, are numbered first.
+    owed = [owed[str((number + 6) % 12)] for number in range(12)]
+    arrived = [gradient / 64 * (factor or 4) / 4 for gradient in gradients_of(model)]
+    assert owed[2].any()
+    assert_close(torch._foreach_add(arrived, owed), [p.grad for p in reference.parameters()])
+
+
+@pytest.mark.parametrize(("codec", "factor"), [(OneBit(), None), (Halves(), 8.0)])
+def test_what_arrived_and_what_is_owed_add_up_to_the_exact_gradients(codec, factor):
+    on_ranks(conserving_run, 4, codec, factor)
+
+
+def long_run(device):
     model = sharded_network()
     exchange = compress_fsdp(model)
-    run(model, torch.optim.AdamW(model.parameters(), **ADAM), rank, range(LONG_RUN))
+    run(model, torch.optim.AdamW(model.parameters(), **ADAM), dist.get_rank(), range(LONG_RUN))
     assert 0 < exchange.stats()["relative_error"] < 10 and exchange.stats()["steps"] == LONG_RUN
     return whole_weights(model)
 
 
-def gradients_of_plain(model):
-    return [param.grad for param in model.parameters()]
-
-
-def test_it_trains_as_one_process_does():
-    divided.assert_converged(on_ranks(against_one_process, 4)[0], 4)
+def test_the_default_codec_converges():
+    divided.assert_converged(on_ranks(long_run, 4)[0], 4)
 
 
 class Branches(nn.Module):
@@ -96,26 +103,33 @@ def branches():
     return fully_shard(model)
 
 
-def beside_fsdps_options(device):
-    rank = dist.get_rank()
-    # Exact packets give FSDP's own result: in bf16, with accumulation, and with a factor.
-    for dtype, factor in ((torch.bfloat16, None), (torch.float16, None), (torch.float32, 1.0)):
-        results = []
-        for compresses in (True, False):
-            model = sharded_network(mp_policy=MixedPrecisionPolicy(dtype, output_dtype=torch.float))
-            if compresses:
-                compress_fsdp(model, Exact())
-            if factor:
-                model.set_gradient_divide_factor(factor)
-                # gloo has no premultiplied sum of its own.
-                model.set_force_sum_reduction_for_comms(not compresses)
-            model[0].register_forward_hook(lambda _, __, y, dtype=dtype: y.to(dtype))
-            for step in range(2):
-                model.set_requires_gradient_sync(step == 1)
-                divided.loss_of(model, step, rank).backward()
-            results.append([gradient.to(dtype) for gradient in gradients_of(model)])
-        assert_close(*results)
+def accumulated_in(device, dtype, factor):
+    results = []
+    for compresses in (True, False):
+        model = sharded_network(mp_policy=MixedPrecisionPolicy(dtype, output_dtype=torch.float))
+        if compresses:
+            compress_fsdp(model, Exact())
+        if factor:
+            model.set_gradient_divide_factor(factor)
+            # gloo has no premultiplied sum of its own.
+            model.set_force_sum_reduction_for_comms(not compresses)
+        model[0].register_forward_hook(lambda _, __, y: y.to(dtype))
+        for step in range(2):
+            model.set_requires_gradient_sync(step == 1)
+            divided.loss_of(model, step, dist.get_rank()).backward()
+        results.append([gradient.to(dtype) for gradient in gradients_of(model)])
+    assert_close(*results)
 
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.bfloat16, None), (torch.float16, None), (torch.float32, 1.0)]
+)
+def test_exact_packets_give_fsdps_own_result(dtype, factor):
+    on_ranks(accumulated_in, 2, dtype, factor)
+
+
+def through_branches(device):
+    rank = dist.get_rank()
     # The two sides are alike in size, and each must keep its own residual.
     model, plain = branches(), branches()
     exchange = compress_fsdp(model, OneBit())
@@ -135,6 +149,12 @@ def beside_fsdps_options(device):
         r.isfinite().all() for r in exchange.full_state_dict()["pending"]["residuals"].values()
     )
 
+
+def test_residuals_follow_their_parameters_and_outlast_an_overflow():
+    on_ranks(through_branches, 2)
+
+
+def counted_run(device):
     wide = fully_shard(nn.Linear(1024, 512, bias=False))
     exchange = compress_fsdp(wide)
     before = exchange.stats()["bytes_sent"]
@@ -143,8 +163,11 @@ def beside_fsdps_options(device):
     assert exchange.stats()["compression_ratio"] == pytest.approx(1024 / 36)
 
 
-def checkpoints_and_refusals(device):
-    beside_fsdps_options(device)
+def test_the_bytes_are_counted():
+    on_ranks(counted_run, 2)
+
+
+def with_checkpoints(device):
     rank, models = dist.get_rank(), [sharded_network() for _ in range(2)]
     first, second = map(compress_fsdp, models)
     divided.loss_of(models[0], 0, rank).backward()
@@ -170,18 +193,37 @@ def checkpoints_and_refusals(device):
             second.load_state_dict(wrong)
     assert_same_tree(second.full_state_dict(), whole)
 
-    replicated = init_device_mesh("cpu", (2, 1), mesh_dim_names=("nodes", "shard"))
-    for model, options, message in [
-        (divided.network(), {}, "call fully_shard"),
-        (replicate(divided.network()), {}, "is replicated"),
-        (models[0], {}, "compressed already"),
-        (sharded_network(replicated), {}, r"mesh of shape \(2, 1\).*give ShardedOptimizer"),
-        (sharded_network(), {"warmup_steps": rank - 1}, "warmup_steps is -1"),
-        (sharded_network(), {"codec": [Exact(), OneBit()][rank]}, "the ranks differ"),
-    ]:
-        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
-            compress_fsdp(model, **options)
+
+def test_checkpoints_resume_reshard_and_are_checked():
+    on_ranks(with_checkpoints, 2)
 
 
-def test_fsdps_options_checkpoints_and_refusals():
-    on_ranks(checkpoints_and_refusals, 2)
+def compressed_network():
+    compress_fsdp(model := sharded_network())
+    return model
+
+
+def hybrid_network():
+    return sharded_network(init_device_mesh("cpu", (2, 1), mesh_dim_names=("nodes", "shard")))
+
+
+# Each message, and the arguments that earn it on a rank.
+REFUSALS = {
+    "call fully_shard": lambda _: (divided.network(), {}),
+    "is replicated": lambda _: (replicate(divided.network()), {}),
+    "compressed already": lambda _: (compressed_network(), {}),
+    r"mesh of shape \(2, 1\).*give ShardedOptimizer": lambda _: (hybrid_network(), {}),
+    "warmup_steps is -1": lambda rank: (sharded_network(), {"warmup_steps": rank - 1}),
+    "the ranks differ": lambda rank: (sharded_network(), {"codec": [Exact(), OneBit()][rank]}),
+}
+
+
+def refused(device, message):
+    model, options = REFUSALS[message](dist.get_rank())
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        compress_fsdp(model, **options)
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_what_cannot_work_is_refused_on_every_rank(message):
+    on_ranks(refused, 2, message)

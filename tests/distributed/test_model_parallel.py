@@ -53,35 +53,40 @@ def fully_sharded(mesh):
     return model
 
 
-def with_dtensors(device, divide, folder):
-    mesh = divided.mesh_of("inner")
-    # FSDP's ranks each have rows of their own, and tensor parallelism's share theirs.
-    replicas = 4 if divide is fully_sharded else 2
-    replica = dist.get_rank() * replicas // 4
-    on_mesh = {"mesh": mesh, "data_dim": "data"}
+class OnMesh:
+    """This rank's place on a 2 x 2 mesh, whose inner dimension `divide` spreads the model over."""
 
-    def build(name="SGD", where=on_mesh, **options):
-        model = divide(mesh["inner"])
+    def __init__(self, divide):
+        self.mesh, self.divide = divided.mesh_of("inner"), divide
+        # FSDP's ranks each have rows of their own, and tensor parallelism's share theirs.
+        self.replicas = 4 if divide is fully_sharded else 2
+        self.replica = dist.get_rank() * self.replicas // 4
+        self.options = {"mesh": self.mesh, "data_dim": "data"}
+
+    def build(self, name="SGD", by_group=False, **options):
+        model = self.divide(self.mesh["inner"])
+        where = {"process_group": self.mesh["data"].get_group()} if by_group else self.options
         return model, sharded(model.parameters(), name, **where | options)
 
-    reference, its_optimizer, norms = divided.single_process(replicas)
-    for options in (
-        {"name": torch.optim.SGD},
-        {"where": {"process_group": mesh["data"].get_group()}},
-        {"overlap": True},
-    ):
-        model, optimizer = build(**EXACT | options)
-        assert_close(run(model, optimizer, replica, range(STEPS)), norms)
-        assert_close(whole_weights(model), whole_weights(reference))
+
+each_division = pytest.mark.parametrize("divide", [tensor_parallel, fully_sharded])
+
+
+def exact_run(device, divide, options):
+    place = OnMesh(divide)
+    reference, its_optimizer, norms = divided.single_process(place.replicas)
+    model, optimizer = place.build(**EXACT | options)
+    assert_close(run(model, optimizer, place.replica, range(STEPS)), norms)
+    assert_close(whole_weights(model), whole_weights(reference))
 
     # The full state is the single process's, and that loads onto the mesh.
     theirs = its_optimizer.state_dict()
     for number, state in optimizer.full_state_dict()["state"].items():
         assert_close(state["momentum_buffer"], theirs["state"][number]["momentum_buffer"])
-    optimizer = sharded(model.parameters(), "SGD", **on_mesh | EXACT)
+    optimizer = sharded(model.parameters(), "SGD", **place.options | EXACT)
     optimizer.load_state_dict(theirs)
-    run(model, optimizer, replica, [STEPS])
-    further, *_ = divided.single_process(replicas, STEPS + 1)
+    run(model, optimizer, place.replica, [STEPS])
+    further, *_ = divided.single_process(place.replicas, STEPS + 1)
     assert_close(whole_weights(model), whole_weights(further))
 
     # One rank's NaN in its own shard stops all four.
@@ -91,9 +96,20 @@ def with_dtensors(device, divide, folder):
         optimizer.step()
     assert_equal(whole_weights(model), before)
 
+
+@each_division
+@pytest.mark.parametrize(
+    "options", [{"name": torch.optim.SGD}, {"by_group": True}, {"overlap": True}], ids=str
+)
+def test_dtensors_train_as_one_process_does(divide, options):
+    on_ranks(exact_run, 4, divide, options)
+
+
+def with_checkpoints(device, divide, folder):
+    place = OnMesh(divide)
     options = ADAM | {"name": "AdamW", "double_buffer": True, "max_grad_norm": 1.0}
-    first, second = build(**options), build(**options)
-    run(*first, replica, range(2))
+    first, second = place.build(**options), place.build(**options)
+    run(*first, place.replica, range(2))
     dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
     loaded = dict(zip("mo", get_state_dict(*second), strict=True))
     dcp.load(loaded, checkpoint_id=folder)
@@ -105,19 +121,27 @@ def with_dtensors(device, divide, folder):
     with pytest.raises(ValueError, match="hold only the shards at inner 0 of 2"):
         merge_state_dicts(parts[::2])
     for model, optimizer in (first, second):
-        run(model, optimizer, replica, range(2, 4))
+        run(model, optimizer, place.replica, range(2, 4))
     assert_equal(whole_weights(second[0]), whole_weights(first[0]))
     second[1].load_state_dict(whole)
     assert_close(second[1].full_state_dict()["pending"], whole["pending"])
 
-    model, optimizer = build("AdamW", **ADAM)
-    run(model, optimizer, replica, range(LONG_RUN))
-    return whole_weights(model), replicas
+
+@each_division
+def test_dtensors_resume_from_a_checkpoint(divide, tmp_path):
+    on_ranks(with_checkpoints, 4, divide, tmp_path)
 
 
-@pytest.mark.parametrize("divide", [tensor_parallel, fully_sharded])
-def test_dtensors_train_as_one_process_does(divide, tmp_path):
-    results = on_ranks(with_dtensors, 4, divide, tmp_path)
+def long_run(device, divide):
+    place = OnMesh(divide)
+    model, optimizer = place.build("AdamW", **ADAM)
+    run(model, optimizer, place.replica, range(LONG_RUN))
+    return whole_weights(model), place.replicas
+
+
+@each_division
+def test_dtensors_converge_with_the_default_codec(divide):
+    results = on_ranks(long_run, 4, divide)
     # With the copies that both halves of a replica hold.
     assert_equal(results, [results[0]] * 4)
     divided.assert_converged(*results[0])
@@ -139,14 +163,15 @@ def pipelined(mesh, schedule_class, steps, name, options):
     return block, optimizer, norms
 
 
-def with_pipelines(device):
-    mesh, results = divided.mesh_of("stage"), []
+each_schedule = pytest.mark.parametrize("schedule", [ScheduleGPipe, Schedule1F1B])
+
+
+def exact_pipeline(device, schedule):
+    mesh = divided.mesh_of("stage")
     reference, _, expected_norms = divided.single_process(2)
-    for schedule in (ScheduleGPipe, Schedule1F1B):
-        block, optimizer, norms = pipelined(mesh, schedule, STEPS, "SGD", EXACT)
-        assert_close(norms, expected_norms)
-        assert_close(whole_weights(block), whole_weights(reference[dist.get_rank() % 2]))
-        results.append(whole_weights(pipelined(mesh, schedule, LONG_RUN, "AdamW", ADAM)[0]))
+    block, optimizer, norms = pipelined(mesh, schedule, STEPS, "SGD", EXACT)
+    assert_close(norms, expected_norms)
+    assert_close(whole_weights(block), whole_weights(reference[dist.get_rank() % 2]))
 
     parts = [None, None]
     dist.all_gather_object(parts, optimizer.state_dict(), mesh["data"].get_group())
@@ -157,59 +182,109 @@ def with_pipelines(device):
         optimizer.step()
     assert_equal(whole_weights(block), before)
 
-    # The first update is the same with a double buffer, whose thread clips across the stages.
-    late, *_ = pipelined(mesh, Schedule1F1B, 1, "SGD", EXACT | {"double_buffer": True})
-    assert_close(
-        whole_weights(late), whole_weights(divided.single_process(2, 1)[0][dist.get_rank() % 2])
-    )
-    return results
+
+@each_schedule
+def test_pipelines_train_as_one_process_does(schedule):
+    on_ranks(exact_pipeline, 4, schedule)
 
 
-def test_pipelines_train_as_one_process_does():
-    results = on_ranks(with_pipelines, 4)
+def double_buffered_pipeline(device):
+    options = EXACT | {"double_buffer": True}
+    block, *_ = pipelined(divided.mesh_of("stage"), Schedule1F1B, 1, "SGD", options)
+    reference, *_ = divided.single_process(2, 1)
+    assert_close(whole_weights(block), whole_weights(reference[dist.get_rank() % 2]))
+
+
+def test_a_double_buffer_clips_its_first_update_across_the_stages():
+    on_ranks(double_buffered_pipeline, 4)
+
+
+def long_pipeline(device, schedule):
+    return whole_weights(pipelined(divided.mesh_of("stage"), schedule, LONG_RUN, "AdamW", ADAM)[0])
+
+
+@each_schedule
+def test_pipelines_converge_with_the_default_codec(schedule):
+    results = on_ranks(long_pipeline, 4, schedule)
     assert_equal(results[:2], results[2:])
-    for first_stage, second_stage in zip(*results[:2], strict=True):
-        divided.assert_converged(first_stage + second_stage, 2)
+    divided.assert_converged(results[0] + results[1], 2)
 
 
-def with_bad_meshes(device):
-    mesh, rank = divided.mesh_of("inner"), dist.get_rank()
-    split, plain = tensor_parallel(mesh["inner"]), divided.network()
-    diagonal, _ = dist.new_subgroups_by_enumeration([[0, 3], [1, 2]])
-    line = init_device_mesh("cpu", (4,), mesh_dim_names=("data",))
-    on_mesh = {"mesh": mesh, "data_dim": "data"}
-    for model, options, message in [
-        (split, {}, r"DTensor over ranks \[., .\], but gradients would be averaged over"),
-        (split, on_mesh | {"data_dim": "inner"}, "but gradients would be averaged over"),
-        (split, {"process_group": diagonal}, "at inner . of 2, and rank 1 has .* at inner"),
-        (fully_sharded(mesh), on_mesh, r"DTensor over ranks \[0, 1, 2, 3\]"),
-        (fully_sharded(line), {}, "use compress_fsdp"),
-        (split, {"mesh": mesh["data"], "data_dim": "data"}, "build both from one mesh"),
-        (plain, {"mesh": mesh}, r"data_dim is None.*\('data', 'inner'\)"),
-        (plain, {"data_dim": "data"}, "pass mesh= too"),
-        (plain, on_mesh | {"process_group": diagonal}, "both process_group and mesh"),
-        (plain, {"process_group": mesh["data"]}, "process_group is a DeviceMesh"),
-        (plain, on_mesh | {"overlap": True}, "so it is a pipeline"),
-        # One rank's mistake reaches the rank that shares no group with it.
-        (plain, on_mesh | {"data_dim": "data" if rank else "inner"}, "data_dim='inner'"),
-        (plain, on_mesh | {"bucket_size": min(rank, 1)}, "bucket_size is 0"),
-        (
-            split,
-            {"process_group": mesh["data"].get_group(), "bucket_size": min(rank, 1)},
-            "size is 0",
-        ),
-        (plain[: 1 + bool(rank)], on_mesh, "rank 0 has 6 parameters, and rank 1 has 12"),
-    ]:
-        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
-            sharded(model.parameters(), **options)
-    pair = DeviceMesh("cpu", [0, 1], mesh_dim_names=("data",))
+class Pieces:
+    """What the refusals below are put together from."""
+
+    def __init__(self):
+        self.mesh, self.rank = divided.mesh_of("inner"), dist.get_rank()
+        self.split, self.plain = tensor_parallel(self.mesh["inner"]), divided.network()
+        self.diagonal, _ = dist.new_subgroups_by_enumeration([[0, 3], [1, 2]])
+        self.on_mesh = {"mesh": self.mesh, "data_dim": "data"}
+
+
+# Each message, and the model and the options that earn it.
+REFUSALS = {
+    r"DTensor over ranks \[., .\], but gradients would be averaged over": lambda p: (p.split, {}),
+    "but gradients would be averaged over": lambda p: (p.split, p.on_mesh | {"data_dim": "inner"}),
+    "at inner . of 2, and rank 1 has .* at inner": lambda p: (
+        p.split,
+        {"process_group": p.diagonal},
+    ),
+    r"DTensor over ranks \[0, 1, 2, 3\]": lambda p: (fully_sharded(p.mesh), p.on_mesh),
+    "use compress_fsdp": lambda _: (
+        fully_sharded(init_device_mesh("cpu", (4,), mesh_dim_names=("data",))),
+        {},
+    ),
+    "build both from one mesh": lambda p: (p.split, p.on_mesh | {"mesh": p.mesh["data"]}),
+    r"data_dim is None.*\('data', 'inner'\)": lambda p: (p.plain, {"mesh": p.mesh}),
+    "pass mesh= too": lambda p: (p.plain, {"data_dim": "data"}),
+    "both process_group and mesh": lambda p: (p.plain, p.on_mesh | {"process_group": p.diagonal}),
+    "process_group is a DeviceMesh": lambda p: (p.plain, {"process_group": p.mesh["data"]}),
+    "so it is a pipeline": lambda p: (p.plain, p.on_mesh | {"overlap": True}),
+    # One rank's mistake reaches the rank that shares no group with it.
+    "data_dim='inner'": lambda p: (
+        p.plain,
+        p.on_mesh | {"data_dim": "data" if p.rank else "inner"},
+    ),
+    "bucket_size is 0": lambda p: (p.plain, p.on_mesh | {"bucket_size": min(p.rank, 1)}),
+    "size is 0": lambda p: (
+        p.split,
+        {"process_group": p.mesh["data"].get_group(), "bucket_size": min(p.rank, 1)},
+    ),
+    "rank 0 has 6 parameters, and rank 1 has 12": lambda p: (
+        p.plain[: 1 + bool(p.rank)],
+        p.on_mesh,
+    ),
+}
+
+
+def refused(device, message):
+    model, options = REFUSALS[message](Pieces())
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        sharded(model.parameters(), **options)
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_mesh_that_cannot_work_is_refused_on_every_rank(message):
+    on_ranks(refused, 4, message)
+
+
+def outside_the_mesh(device):
+    pair, rank = DeviceMesh("cpu", [0, 1], mesh_dim_names=("data",)), dist.get_rank()
     if rank > 1:
         with pytest.raises(ValueError, match=f"rank {rank} is not in the mesh"):
-            sharded(plain.parameters(), mesh=pair, data_dim="data")
-    optimizer = sharded(plain.parameters(), max_grad_norm=rank % 2 or None, **on_mesh)
+            sharded(divided.network().parameters(), mesh=pair, data_dim="data")
+
+
+def test_a_rank_outside_the_mesh_is_refused():
+    on_ranks(outside_the_mesh, 4)
+
+
+def clipping_in_one_stage(device):
+    options = {"mesh": divided.mesh_of("inner"), "data_dim": "data"}
+    limit = dist.get_rank() % 2 or None
+    optimizer = sharded(divided.network().parameters(), max_grad_norm=limit, **options)
     with pytest.raises(ValueError, match="no max_grad_norm, and rank 1 has a max_grad_norm"):
         optimizer.step()
 
 
-def test_a_mesh_that_cannot_work_is_refused_on_every_rank():
-    on_ranks(with_bad_meshes, 4)
+def test_all_stages_have_to_clip_or_none():
+    on_ranks(clipping_in_one_stage, 4)

@@ -41,12 +41,33 @@ def train(route, options, offloads_state, offloads_weights):
     return model.state_dict(), optimizer.full_state_dict()["state"]
 
 
-def compare(_, name, directory):
+def on_route(work, name, *arguments):
+    backends.require(name.partition("-")[0])
+    on_ranks(work, 2, name, *arguments, fresh=name.startswith("cuda"))
+
+
+def compare(_, name, options, directory):
     with swapping.use(name, directory) as route:
-        for options in OPTIONS if name != "emulated-pinned" else OPTIONS[-1:]:
-            expected = train(route, options, False, False)
-            assert_equal(train(route, options, True, False), expected)
-            assert_equal(train(route, options, True, True), expected)
+        expected = train(route, options, False, False)
+        assert_equal(train(route, options, True, False), expected)
+        assert_equal(train(route, options, True, True), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *(("cpu-file", options) for options in OPTIONS),
+        ("emulated-pinned", OPTIONS[-1]),
+        *(pytest.param("cuda-pinned", options, marks=pytest.mark.cuda) for options in OPTIONS),
+    ],
+    ids=str,
+)
+def test_offloaded_state_and_weights(name, options, tmp_path):
+    on_route(compare, name, options, tmp_path)
+
+
+def refused(_, name, directory):
+    with swapping.use(name, directory) as route:
         params = [torch.ones(1, requires_grad=True, device=route.device)]
         with pytest.raises(TypeError, match=r"does not take offload=.*scrimp\.optim"):
             ShardedOptimizer(params, torch.optim.Adam, offload=route.to)
@@ -60,9 +81,8 @@ def compare(_, name, directory):
 @pytest.mark.parametrize(
     "name", backends.parameters(["cpu-file", "emulated-pinned", "cuda-pinned"])
 )
-def test_offloaded_state_and_weights(name, tmp_path):
-    backends.require(name.partition("-")[0])
-    on_ranks(compare, 2, name, tmp_path)
+def test_what_cannot_take_offloaded_tensors_is_refused(name, tmp_path):
+    on_route(refused, name, tmp_path)
 
 
 def step_shards(device, directory):

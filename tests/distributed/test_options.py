@@ -67,29 +67,37 @@ TORCH_CLASSES = [
 ]
 
 
-def against_ddp(device):
-    for kind in ["AdamW", *TORCH_CLASSES]:
-        ours, theirs = Net(device), DistributedDataParallel(Net(device))
-        optimizer = sharded(ours.parameters(), kind, codec=Exact(), lr=1e-3, max_grad_norm=0.3)
-        oracle = (torch.optim.AdamW if kind == "AdamW" else kind)(theirs.parameters(), lr=1e-3)
-        for step in range(4):
-            for model in (ours, theirs):
-                model.zero_grad()
-                model(step).backward()
-            norm = nn.utils.clip_grad_norm_(theirs.parameters(), 0.3)
-            optimizer.step()
-            oracle.step()
-            assert_close(optimizer.grad_norm, norm.cpu())
-        assert norm > 0.3
-        assert_close(weights_of(ours), weights_of(theirs))
-    for kind in (torch.optim.Adafactor, torch.optim.LBFGS):
-        with pytest.raises(TypeError, match="cannot be cut into stripes"):
-            sharded(ours.parameters(), kind)
+def against_ddp(device, kind):
+    ours, theirs = Net(device), DistributedDataParallel(Net(device))
+    optimizer = sharded(ours.parameters(), kind, codec=Exact(), lr=1e-3, max_grad_norm=0.3)
+    oracle = (torch.optim.AdamW if kind == "AdamW" else kind)(theirs.parameters(), lr=1e-3)
+    for step in range(4):
+        for model in (ours, theirs):
+            model.zero_grad()
+            model(step).backward()
+        norm = nn.utils.clip_grad_norm_(theirs.parameters(), 0.3)
+        optimizer.step()
+        oracle.step()
+        assert_close(optimizer.grad_norm, norm.cpu())
+    assert norm > 0.3
+    assert_close(weights_of(ours), weights_of(theirs))
 
 
 @pytest.mark.parametrize("backend", backends.parameters(backends.KINDS))
-def test_exact_traffic_is_ddp_for_any_elementwise_optimizer(backend):
-    on_ranks(against_ddp, 2, backend=backend)
+@pytest.mark.parametrize("kind", ["AdamW", *TORCH_CLASSES], ids=str)
+def test_exact_traffic_is_ddp_for_any_elementwise_optimizer(backend, kind):
+    on_ranks(against_ddp, 2, kind, backend=backend)
+
+
+def with_whole_tensor_optimizers(device):
+    for kind in (torch.optim.Adafactor, torch.optim.LBFGS):
+        with pytest.raises(TypeError, match="cannot be cut into stripes"):
+            sharded(Net(device).parameters(), kind)
+
+
+@pytest.mark.parametrize("backend", backends.parameters(backends.KINDS))
+def test_other_optimizers_are_refused(backend):
+    on_ranks(with_whole_tensor_optimizers, 2, backend=backend)
 
 
 def clipped_norms(device, common):

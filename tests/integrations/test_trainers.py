@@ -22,6 +22,10 @@ from tests.support.backends import ROOT
 from tests.support.ranks import on_ranks
 from tests.support.tensors import assert_equal
 
+pytestmark = pytest.mark.preloads(
+    "transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "lightning"
+)
+
 _BYTES_ACKED_IN_TCP_INFO = 120
 
 
@@ -193,25 +197,26 @@ def check_lightning(folder):
     )
 
 
-CHECKS = {
-    "with_plain_loop": lambda _: None,
-    "with_trainer": check_trainer,
-    "with_accelerate": check_accelerate,
-    "with_lightning": check_lightning,
-}
-
-
-def train_and_resume(_, name, root):
+def on_a_machine(_, work, root, *arguments):
     as_a_machine_of_its_own()
-    folder = root / f"machine{dist.get_rank()}"
-    weights = run_the_example(name, folder / "example")
-    CHECKS[name](folder / "check")
-    return weights
+    return work(*arguments, root / f"machine{dist.get_rank()}" / "run")
 
 
-@pytest.mark.parametrize("name", CHECKS)
-def test_a_trainer_compresses_clips_and_resumes_exactly(name, tmp_path):
-    assert_equal(*on_ranks(train_and_resume, 2, name, tmp_path))
+def on_two_machines(work, root, *arguments):
+    # The trainers keep settings for the whole process.
+    return on_ranks(on_a_machine, 2, work, root, *arguments, fresh=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["with_plain_loop", "with_trainer", "with_accelerate", "with_lightning"]
+)
+def test_an_example_compresses_clips_and_resumes_exactly(name, tmp_path):
+    assert_equal(*on_two_machines(run_the_example, tmp_path, name))
+
+
+@pytest.mark.parametrize("check", [check_trainer, check_accelerate, check_lightning])
+def test_exact_traffic_gives_the_stock_trainers_result(check, tmp_path):
+    on_two_machines(check, tmp_path)
 
 
 def resume_alone(_, stem):

@@ -38,19 +38,22 @@ def test_encode_refuses_before_it_writes_the_first_tensor(device, spoil, message
     assert_equal(good[1:], [torch.ones(300), packet("cpu")])
 
 
-def test_decode_refusals(device):
-    output = torch.ones(300, device=device)
-    for packets, codec, message in [
-        ([packet(device)], "twobit", "unknown packet format 'twobit'"),
-        ([packet(device)], "float32", "80 bytes, but 300 elements in float32 take 1200"),
-        ([packet(device)] * 2, "onebit", "got 2 packets for 1 tensors"),
-        ([packet(device).view(1, 1, 80)], "onebit", "3 dimensions"),
-        ([packet(device).expand(0, 80)], "onebit", "0 rows"),
-        ([packet(device, 160).view(80, 2).t()], "onebit", "rows of stride 2"),
-        ([packet(device, 162).view(2, 81)[:, :80]], "onebit", "multiple of 4 bytes"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            _ops.decode(packets, [output], codec)
+WRONG_PACKETS = {
+    "unknown packet format 'twobit'": lambda device: ([packet(device)], "twobit"),
+    "80 bytes, but 300 elements in float32 take 1200": lambda device: ([packet(device)], "float32"),
+    "got 2 packets for 1 tensors": lambda device: ([packet(device)] * 2, "onebit"),
+    "3 dimensions": lambda device: ([packet(device).view(1, 1, 80)], "onebit"),
+    "0 rows": lambda device: ([packet(device).expand(0, 80)], "onebit"),
+    "rows of stride 2": lambda device: ([packet(device, 160).view(80, 2).t()], "onebit"),
+    "multiple of 4 bytes": lambda device: ([packet(device, 162).view(2, 81)[:, :80]], "onebit"),
+}
+
+
+@pytest.mark.parametrize("message", WRONG_PACKETS)
+def test_decode_refusals(device, message):
+    output, (packets, codec) = torch.ones(300, device=device), WRONG_PACKETS[message](device)
+    with pytest.raises(ValueError, match=message):
+        _ops.decode(packets, [output], codec)
     assert_equal(output, torch.ones(300))
 
 

@@ -2,8 +2,10 @@
 
 import copy
 import importlib.util
+import json
 import re
 import sys
+import traceback
 import types
 import unittest
 import warnings
@@ -53,15 +55,25 @@ def check_error(info, case):
             raise AssertionError(f"{inputs.desc} raised nothing")
 
 
+def failure(check, *arguments):
+    try:
+        check(*arguments)
+    except Exception:
+        return f"{arguments[1:]}\n{traceback.format_exc()}"
+
+
+def outcomes(info, device):
+    """For each of torch's cases, None or how it failed."""
+    # Asking for CUDA's list adds the capturable and tensor-valued configurations.
+    inputs = info.optim_inputs_func(device="cuda")
+    errors = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
+    found = {"errors": [failure(check_error, info, case) for case in errors]}
+    for name in ("float32", "complex64"):
+        dtype = getattr(torch, name)
+        found[name] = [failure(check_configuration, info, i.kwargs, device, dtype) for i in inputs]
+    return found
+
+
 with backends.use(sys.argv[1]) as device:
-    for info in optim_db:
-        if info.optim_cls.__name__ in scrimp.optim.__all__:
-            # Asking for CUDA's list adds the capturable and tensor-valued configurations.
-            inputs = info.optim_inputs_func(device="cuda")
-            errors = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
-            for given in inputs:
-                for dtype in (torch.float32, torch.complex64):
-                    check_configuration(info, given.kwargs, device, dtype)
-            for case in errors:
-                check_error(info, case)
-            print(info.optim_cls.__name__, len(inputs), len(errors))
+    ours = [info for info in optim_db if info.optim_cls.__name__ in scrimp.optim.__all__]
+    print(json.dumps({info.optim_cls.__name__: outcomes(info, device) for info in ours}))

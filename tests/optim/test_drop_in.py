@@ -1,5 +1,6 @@
 import copy
 import inspect
+import json
 import pickle
 import subprocess
 import sys
@@ -27,13 +28,19 @@ from tests.support.tensors import assert_equal
 names = pytest.mark.parametrize("name", FULL)
 
 
-@pytest.mark.parametrize("backend", backends.parameters(backends.KINDS))
-def test_every_configuration_and_error_of_torchs_own_tests(backend):
-    backends.require(backend)
-    command = [sys.executable, "-m", "tests.optim.against_optim_db", backend]
-    output = subprocess.check_output(command, text=True, cwd=backends.ROOT)
-    counts = {name: min(map(int, rest)) for name, *rest in map(str.split, output.splitlines())}
-    assert counts.keys() == FULL.keys() and min(counts.values()) >= 5
+@pytest.fixture(scope="module", params=backends.parameters(backends.KINDS))
+def optim_db_outcomes(request):
+    backends.require(request.param)
+    command = [sys.executable, "-m", "tests.optim.against_optim_db", request.param]
+    return json.loads(subprocess.check_output(command, cwd=backends.ROOT))
+
+
+@names
+@pytest.mark.parametrize("kind", ["float32", "complex64", "errors"])
+def test_every_configuration_and_error_of_torchs_own_tests(optim_db_outcomes, name, kind):
+    assert optim_db_outcomes.keys() == FULL.keys()
+    outcomes = optim_db_outcomes[name][kind]
+    assert len(outcomes) >= 5 and not any(outcomes), "\n".join(filter(None, outcomes))
 
 
 @names

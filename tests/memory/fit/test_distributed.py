@@ -31,10 +31,16 @@ def _trained(wrapping, budget):
     return case.model.state_dict()
 
 
-def _work(_):
-    for wrapping in ("ddp", "sharded", "overlap"):
-        assert_identical(_trained(wrapping, "30%"), _trained(wrapping, None))
+def _with_and_without_a_budget(_, wrapping):
+    assert_identical(_trained(wrapping, "30%"), _trained(wrapping, None))
 
+
+@pytest.mark.parametrize("wrapping", ["ddp", "sharded", "overlap"])
+def test_replicas_train_to_the_same_bits(wrapping):
+    on_ranks(_with_and_without_a_budget, 2, wrapping)
+
+
+def _under_fsdp(_):
     sharded, late = fully_shard(zoo.chain(2).model), zoo.chain(2)
     with pytest.raises(RuntimeError, match="cannot work under FSDP"):
         memory.fit(sharded, "50%")
@@ -44,5 +50,5 @@ def _work(_):
         late.step()
 
 
-def test_replicas_train_to_the_same_bits_and_fsdp_is_refused():
-    on_ranks(_work, 2)
+def test_fsdp_is_refused():
+    on_ranks(_under_fsdp, 2)
