@@ -1,6 +1,7 @@
 # scrimp._planner: the memory planner, which needs neither torch nor CUDA.
 pybind11_add_module(_planner NO_EXTRAS csrc/bindings/planner_module.cpp
-  csrc/planner/genetic.cpp csrc/planner/graph.cpp csrc/planner/greedy.cpp csrc/planner/grid.cpp
+  csrc/planner/eviction.cpp csrc/planner/genetic.cpp csrc/planner/gradients.cpp
+  csrc/planner/graph.cpp csrc/planner/greedy.cpp csrc/planner/grid.cpp csrc/planner/problem.cpp
   csrc/planner/search.cpp csrc/planner/simulation.cpp)
 target_link_libraries(_planner PRIVATE scrimp_options)
 install(TARGETS _planner LIBRARY DESTINATION scrimp)

@@ -10,7 +10,7 @@ from scrimp import _ops
 from scrimp._layout import Order, memory_order, ordered, require_supported
 from scrimp.codecs import Codec
 from scrimp.codecs._codec import check_input, require_codec
-from scrimp.memory._activations import checkpoint
+from scrimp.memory._saved.offload import checkpoint
 
 __all__ = ["checkpoint", "compress_grad", "dropout", "relu"]
 

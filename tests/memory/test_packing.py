@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.profiler import profile
 
-from scrimp.memory._packing import pack_indices, pack_mask, quantize
+from scrimp.memory._saved.packing import pack_indices, pack_mask, quantize
 from tests.support.tensors import DTYPES, assert_equal, assert_same_bits
 
 pytestmark = pytest.mark.kernels

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, strategies
 
-from scrimp.memory._packing import quantize
+from scrimp.memory._saved.packing import quantize
 from tests.support.tensors import DTYPES, assert_equal, awkward
 
 pytestmark = pytest.mark.kernels

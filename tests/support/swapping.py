@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from scrimp._swap import devices
-from scrimp.memory import _shelf
+from scrimp.memory._saved import prefetch_queue
 from tests.support import backends
 
 ROUTES = ("cpu-file", "emulated-pinned", "emulated-file", "cuda-pinned", "cuda-file")
@@ -76,7 +76,7 @@ def use(name, directory):
             stack.enter_context(mock.patch.object(devices, "native", InStreamOrder(emulated())))
             stack.enter_context(mock.patch.object(devices, "is_gpu", lambda _: True))
             stack.enter_context(mock.patch.object(devices, "number", lambda _: 0))
-            stack.enter_context(mock.patch.object(_shelf, "_pinned_shelves", set()))
+            stack.enter_context(mock.patch.object(prefetch_queue, "_pinned_queues", set()))
         yield Route(to, torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu"))
 
 

@@ -19,6 +19,7 @@ _autograd: Any = torch.autograd
 
 without_dispatch_modes: Any = _C._DisableTorchDispatch
 without_autocast: Any = _C._DisableAutocast
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 next_sequence_number: Callable[[], int] = _autograd._get_sequence_nr
 running_node: Callable[[], Node] = _C._current_autograd_node

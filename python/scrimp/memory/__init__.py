@@ -1,8 +1,9 @@
 """Training in less memory."""
 
-from scrimp.memory._activations import offload_activations
-from scrimp.memory._compress import compress_activations
-from scrimp.memory._fit import BudgetError, Plan, fit
+from scrimp.memory._fit._plan import Plan, fit
+from scrimp.memory._planning.budget import BudgetError
+from scrimp.memory._saved.compress import compress_activations
+from scrimp.memory._saved.offload import offload_activations
 from scrimp.memory._swapper import Swapped, Swapper
 from scrimp.memory._weights import offload_weights
 

@@ -116,6 +116,7 @@ def _offload_gradient(param: OffloadedTensor) -> None:
         param.grad = swapped
 
 
+# Pickled models name this hook and the next, so both have to stay in this module.
 def _save_plain_tensors(
     is_root: bool, _: nn.Module, state: dict[str, Any], prefix: str, __: object
 ) -> None:

@@ -1,8 +1,12 @@
 import math
 
 import pytest
+import torch
 
 from scrimp import _planner as planner
+from scrimp.memory._planning.budget import Limit
+from scrimp.memory._planning.schedule import StartState
+from scrimp.memory._profile import trace
 from tests.memory.fit.graphs import Step, brute_force, chain, execute, random_step
 
 pytestmark = pytest.mark.kernels
@@ -128,3 +132,49 @@ def test_a_value_that_is_lost_for_good_is_refused():
     graph = planner.Graph([(1.0, 0, False, [])], values, [(0, 0, [0])], resumed=True)
     with pytest.raises(ValueError, match="absent and cannot be replayed"):
         graph.search(10, GENETIC)
+
+
+def _diamond(*, is_view=False, is_new=True, uncertainty=0, target=-1):
+    """A backward in which one node gives two gradients of 100 bytes to the same leaf."""
+    gradients = [trace.Gradient(100, ~index, is_view) for index in range(2)]
+    cost = trace.NodeCost(gradients, 200, uncertainty, [8])
+    node = trace.TracedNode(0, 0, "node", 0, cost, [trace.Edge(target, 0, 100)] * 2, [0])
+    op, value = trace.TracedOp([None], [], True, None, "", 0), trace.Value(0, 8, torch.int8, -1, 0)
+    forward = [op], [value], [0], {}, [], 0, True, True
+    traced = trace.Trace(*forward, [node], [trace.Sink()], [], [[], []], 8)
+    rates = planner.Rates({}, 0.0)
+    return planner.Problem(traced, StartState((is_new,)), None, [{}], [uncertainty], rates, 0, 0, 1)
+
+
+@pytest.mark.parametrize(("is_view", "peak"), [(False, 8 + 200), (True, 300)])
+def test_gradients_are_summed_in_place_unless_the_first_is_a_view(is_view, peak):
+    assert _diamond(is_view=is_view).unplanned_peak() == peak
+
+
+def test_the_margin_for_guesses_narrows_only_when_nothing_fits():
+    problem = _diamond(uncertainty=1000)
+    assert problem.safest(Limit(2000), GRID)["peak"] == 1208
+    assert problem.safest(Limit(408), GRID) is None
+    assert problem.fastest(Limit(408), GRID)["peak"] == 208 + 180
+    assert problem.fastest(Limit(100), GRID)["peak"] == problem.floor() == 208
+
+
+def test_a_trace_with_a_bad_index_is_refused():
+    with pytest.raises(IndexError):
+        _diamond(target=-2)
+
+
+def test_evictions_spread_along_a_chain():
+    queue, held = planner.EvictionQueue(planner.Rates({}, 0.0)), set(range(9))
+
+    def op(index):
+        inputs = [index - 1] * (index > 0)
+        return 1.0, 20, inputs, [i for i in inputs if i not in held]
+
+    for index in held:
+        queue.offer(index)
+    for _ in range(5):
+        index, form = queue.pop(lambda i: (i, 10, 10, False, True, True, {}), op, 0, 100, 0)
+        assert form == planner.ABSENT
+        held.remove(index)
+    assert held == {1, 3, 5, 7}

@@ -34,6 +34,12 @@ def test_modes():
         assert (x[None] @ x[:, None]).dtype == torch.float32
 
 
+def test_the_grad_mode_is_set_without_a_context():
+    with torch.enable_grad():
+        _private.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+
+
 def test_hooks_and_schemas():
     assert not _private.innermost_pack_hook()
     with torch.autograd.graph.saved_tensors_hooks(id, print):

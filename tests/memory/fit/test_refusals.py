@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from scrimp import memory
-from scrimp.memory._fit import _budget, _free_memory
+from scrimp.memory._planning import budget as budgets
 from tests.memory.fit import zoo
 from tests.memory.fit.helpers import TOLERANCE, plain_peak, profiled_peak
 
@@ -27,7 +27,7 @@ from tests.memory.fit.helpers import TOLERANCE, plain_peak, profiled_peak
     ],
 )
 def test_sizes_are_read_as_people_type_them(budget, nbytes):
-    assert _budget.parse_budget(budget).nbytes == nbytes
+    assert budgets.parse_budget(budget).nbytes == nbytes
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_auto_sees_the_limit_of_a_container(tmp_path):
         (folder / "memory.max").write_text(limit)
         (folder / "memory.current").write_text("400\n")
         (folder / "memory.stat").write_text("anon 300\ninactive_file 50\n")
-    assert min(_free_memory._free_in_cgroups(tmp_path / "membership", tmp_path)) == 650
+    assert min(budgets._free_in_cgroups(tmp_path / "membership", tmp_path)) == 650
 
 
 @pytest.mark.parametrize("name", ["chain", "u_net", "gpt2"])

@@ -1,4 +1,19 @@
-"""`fit`, and the plan that it attaches to a model."""
+"""`fit`, and the plan that it attaches to a model.
+
+The first step with given input shapes has no schedule. It measures its ops, and evicts the cheapest
+values whenever memory nears the budget. It leaves a trace, from which the planner makes a schedule.
+Later steps follow that, and go back to profiling if they take another path.
+
+    model(x) ── Plan._start_step ──┬─ no trace yet ──► ProfilingForward ──► Trace
+                                   │                        ▲                 │ Planner
+                                   │                        │ diverges        ▼
+                                   ├─ must save less ─► ScheduledForward ◄─ Schedule
+                                   └─ fits as it is ──► SizeCheck, and no tape
+
+Either forward records its ops on a `Tape`, and leaves what they make in a `ValueStore`. Autograd
+saves a `Handle` in place of each such tensor. When the backward unpacks one, the schedule's loads
+and replays run as far as that handle's node.
+"""
 
 import contextlib
 import weakref
@@ -12,20 +27,18 @@ from torch import nn
 
 from scrimp._planner import Effort
 from scrimp._swap.port import Place
-from scrimp.memory._fit import _models, _report
-from scrimp.memory._fit._budget import Limit, parse_budget
-from scrimp.memory._fit._costs import Costs, import_meta_kernels
-from scrimp.memory._fit._course import Course
-from scrimp.memory._fit._free_memory import free_memory
-from scrimp.memory._fit._kinds import Kind, Kinds
-from scrimp.memory._fit._recorder import Recorder, refuse_tracing
-from scrimp.memory._fit._refusal import refusal
-from scrimp.memory._fit._session import Session, thread
-from scrimp.memory._fit._stash import Stasher
-from scrimp.memory._fit._step import Step
-from scrimp.memory._fit._trace import Setting, Situation, Trace
+from scrimp.memory._fit import models
+from scrimp.memory._fit.session import Recorder, Session, SizeCheck, thread
+from scrimp.memory._fit.step import ProfilingForward, Remember, ScheduledForward, Step
+from scrimp.memory._fit.tape import Tape
+from scrimp.memory._planning import report
+from scrimp.memory._planning.budget import Limit, free_memory, parse_budget
+from scrimp.memory._planning.cache import Cache, CacheEntry, Signature
+from scrimp.memory._planning.forms import Forms
+from scrimp.memory._planning.schedule import Context, Planner, Schedule
+from scrimp.memory._profile.costs import Costs, import_meta_kernels
 
-# With this many times the peak to spare, a step is not even checked against its course.
+# With this many times the peak to spare, not even the sizes of a step's saved tensors are checked.
 _AMPLE = 16
 
 _plans: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Plan"]] = weakref.WeakKeyDictionary()
@@ -60,7 +73,10 @@ def fit(
 
 
 class _Hook:
-    """A copy of the model, such as a moving average, gets a hook that does nothing."""
+    """A copy of the model, such as a moving average, gets a hook that does nothing.
+
+    Pickled models name this class, so it has to stay in this module.
+    """
 
     def __init__(self, act: Callable[..., None] | None = None) -> None:
         self._act = act
@@ -68,7 +84,7 @@ class _Hook:
     def __call__(self, *arguments: Any) -> None:
         if self._act is not None and (torch.is_grad_enabled() or thread.session is not None):
             if torch.compiler.is_compiling():
-                refuse_tracing("the model")
+                models.refuse_tracing("the model")
             self._act(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,14 +106,14 @@ class Plan:
         compress: int | Mapping[str, float] | None = None,
         effort: Effort = Effort.GENETIC,
     ) -> None:
-        model = _models.unwrapped(model)
-        _models.require_supported(model)
+        model = models.unwrapped(model)
+        models.require_supported(model)
         self._limit, self._effort = parse_budget(budget), effort
-        self._stasher, self._kinds = Stasher(offload, compress), Kinds()
+        self._forms, self._cache = Forms(offload, compress), Cache()
         self._model, self._params = weakref.ref(model), list(model.parameters())
-        self._setting: Setting | None = None
-        self._latest: tuple[Kind, Limit, Situation] | None = None
-        self._latest_limit = Limit()
+        self._context: Context | None = None
+        # What `report` describes: an entry, with the limit and the new gradients of its last step.
+        self._latest: tuple[CacheEntry, Limit, tuple[bool, ...]] | None = None
         import_meta_kernels()
         if not any(param.is_meta for param in self._params):
             self._survey(model, ())
@@ -129,14 +145,14 @@ class Plan:
 
         It describes the latest kind of step, as its next one will run.
         """
-        course = self._latest_course()
-        return _report.NOTHING_YET if course is None else _report.table(course)
+        schedule = self._latest_schedule()
+        return report.NOTHING_YET if schedule is None else report.table(schedule)
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draws the predicted memory over the step, in an image file. It needs matplotlib."""
-        if (course := self._latest_course()) is None:
-            raise RuntimeError(_report.NOTHING_YET)
-        _report.plot(course, path)
+        if (schedule := self._latest_schedule()) is None:
+            raise RuntimeError(report.NOTHING_YET)
+        report.plot(schedule, path)
 
     def remove(self) -> None:
         """Leaves the model as it was. A backward that is still to come keeps to its budget."""
@@ -145,33 +161,9 @@ class Plan:
         self._hooks = []
         Session.current()
 
-    def _latest_course(self) -> Course | None:
-        if self._latest is None:
-            return None
-        kind, limit, situation = self._latest
-        trace = kind.trace
-        assert trace is not None
-        now = Situation(situation.new_gradients, trace.pinned, trace.held_elsewhere)
-        return kind.course(limit, self._effort, now)
-
-    def _survey(self, model: nn.Module, inputs: object) -> Setting:
-        """The model may have been moved, wrapped or given new parameters since the last time."""
-        _models.require_supported(model)
-        self._params, device = list(model.parameters()), _models.device_of(model, inputs)
-        if self._setting is not None and self._setting.device == device:
-            costs = self._setting.costs
-        else:
-            costs = Costs(device)
-            self._stasher.calibrate(device)
-        names = {id(module): name for name, module in model.named_modules()}
-        reserve = _models.travelling_bytes(self._params)
-        gradients = _models.new_gradient_bytes(self._params)
-        self._setting = Setting(device, costs, self._stasher, names, reserve, gradients)
-        return self._setting
-
     def _open(self, model: nn.Module, *, is_block: bool) -> Session:
-        start = partial(self._start, model, is_block)
-        return Session(self, start, is_lossy=self._stasher.precision is not None)
+        start = partial(self._start_step, model, is_block)
+        return Session(self, start, is_lossy=self._forms.precision is not None)
 
     def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         session = Session.current()
@@ -188,61 +180,83 @@ class Plan:
         if thread.session is not None and thread.session.owner is self:
             thread.session.leave_model(output)
 
-    def _start(
+    def _start_step(
         self, model: nn.Module, is_block: bool, recorder: Recorder, inputs: object
-    ) -> Callable[[Trace], None]:
-        signature = _models.signature(model, self._params, inputs, is_block)
-        course = self._borrowed_course(signature)
-        if course is None:
-            course = self._start_own(self._kinds[signature], model, is_block, recorder, inputs)
-        else:
-            self._watch(course, is_block, recorder)
+    ) -> None:
+        """Chooses how a step runs, as the table in docs/memory.md lists."""
+        signature = models.signature(model, self._params, inputs, is_block)
+        entry = self._cache.get(signature)
 
-        def keep(learnt: Trace) -> None:
-            kind = self._kinds[signature]
-            kind.keep(learnt, is_surprise=course is not None)
-            if learnt.nodes:
-                self._latest = kind, self._latest_limit, learnt.situation()
+        # A new shape needs no tape if a larger one has needed none.
+        if entry is None and (larger := self._cache.next_larger(signature)):
+            limit = self._limit_now(larger.planner.context)
+            if schedule := larger.schedule_to_lend(limit):
+                remember = partial(self._remember, signature, limit, True)
+                return _run_without_tape(recorder, schedule, limit, remember, is_block)
 
-        return keep
+        # The first step with its shapes, or one whose path keeps changing, measures itself.
+        if entry is None or not entry.is_settled():
+            context = (inputs is None and self._latest and self._context) or self._survey(
+                model, inputs
+            )
+            limit = self._limit_now(context)
+            remember = partial(self._remember, signature, limit, False)
+            return recorder.record(Step(ProfilingForward(Tape(context), limit, remember)))
 
-    def _renewed_limit(self, setting: Setting) -> Limit:
-        self._latest_limit = self._limit or free_memory(setting.device)
-        return self._latest_limit
+        # Later ones follow a schedule from the full search, which runs once.
+        planner, limit = entry.planner, self._limit_now(entry.planner.context)
+        schedule = entry.schedule(limit, self._effort, planner.start_state())
+        if not schedule.fits and planner.trace.nodes:
+            raise report.refusal(planner, schedule.start, schedule.budget)
+        self._latest = entry, limit, schedule.start.new_gradients
+        remember = partial(self._remember, signature, limit, True)
+        if schedule.keeps_everything and not entry.divergences:
+            return _run_without_tape(recorder, schedule, limit, remember, is_block)
+        recorder.record(Step(ScheduledForward(schedule, limit, remember)))
 
-    def _borrowed_course(self, signature: _models.Signature) -> Course | None:
-        """Inputs of a new shape need no tape if larger ones have needed none."""
-        kind = self._kinds.next_larger(signature)
-        if kind is None or kind.trace is None:
+    def _remember(
+        self, signature: Signature, limit: Limit, has_diverged: bool, planner: Planner
+    ) -> None:
+        entry = self._cache.put(signature, planner)
+        if has_diverged:
+            entry.count_divergence()
+        if planner.trace.nodes:
+            self._latest = entry, limit, planner.start_state().new_gradients
+
+    def _limit_now(self, context: Context) -> Limit:
+        return self._limit or free_memory(context.device)
+
+    def _latest_schedule(self) -> Schedule | None:
+        if self._latest is None:
             return None
-        return kind.course_to_lend(self._renewed_limit(kind.trace.setting))
+        entry, limit, new_gradients = self._latest
+        start = entry.planner.start_state()
+        if len(new_gradients) == len(start.new_gradients):
+            start = start._replace(new_gradients=new_gradients)
+        return entry.schedule(limit, self._effort, start)
 
-    def _start_own(
-        self, kind: Kind, model: nn.Module, is_block: bool, recorder: Recorder, inputs: object
-    ) -> Course | None:
-        trace = kind.foreseeable_trace()
-        if trace is not None:
-            setting = trace.setting
-        elif inputs is None and self._setting and self._latest:
-            setting = self._setting
+    def _survey(self, model: nn.Module, inputs: object) -> Context:
+        """The model may have been moved, wrapped or given new parameters since the last time."""
+        models.require_supported(model)
+        self._params, device = list(model.parameters()), models.device_of(model, inputs)
+        if self._context is not None and self._context.device == device:
+            costs = self._context.costs
         else:
-            setting = self._survey(model, inputs)
-        limit = self._renewed_limit(setting)
-        course = None if trace is None else kind.course(limit, self._effort, trace.situation())
-        if course is not None:
-            if not course.fits and course.trace.nodes:
-                raise refusal(course.trace, course.situation, course.budget)
-            self._latest = kind, limit, course.situation
-        if course is None or not course.is_plain or kind.surprises:
-            recorder.record(Step(setting, limit, course, recorder.hook))
-        else:
-            self._watch(course, is_block, recorder)
-        return course
+            costs = Costs(device)
+            self._forms.calibrate(device)
+        names = {id(module): name for name, module in model.named_modules()}
+        sizes = models.travelling_bytes(self._params), models.new_gradient_bytes(self._params)
+        self._context = Context(device, costs, self._forms, names, *sizes)
+        return self._context
 
-    def _watch(self, course: Course, is_block: bool, recorder: Recorder) -> None:
-        """Runs a step that is expected to need no plan."""
-        limit = self._latest_limit
-        if (limit.share >= 1 or course.budget >= _AMPLE * course.peak) and not is_block:
-            recorder.close()
-        else:
-            recorder.compare(course.saved_counts, partial(Step.late, course, limit, recorder.hook))
+
+def _run_without_tape(
+    recorder: Recorder, schedule: Schedule, limit: Limit, remember: Remember, is_block: bool
+) -> None:
+    def late_step(saves: int, more: int) -> Step:
+        return Step(ProfilingForward.late(schedule, limit, remember, saves, more))
+
+    if (limit.share >= 1 or schedule.budget >= _AMPLE * schedule.peak) and not is_block:
+        recorder.close()
+    else:
+        recorder.check(SizeCheck(schedule.planner.saved_counts, late_step))

@@ -1,0 +1,384 @@
+"""Gives each node of a backward its saved tensors, by a schedule that suits what is there."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.graph import Node
+
+from scrimp import _planner, _torch_private
+from scrimp._planner import ABSENT, RAW, SWAPPED, Effort
+from scrimp._torch_private import recording as _private
+from scrimp.memory._fit.store import Buffer, ValueStore
+from scrimp.memory._fit.tape import Tape, View, replaying
+from scrimp.memory._planning.budget import Limit, size_text
+from scrimp.memory._planning.report import refusal
+from scrimp.memory._planning.schedule import Planner, Remains, Schedule, StartState
+from scrimp.memory._profile.meter import can_count_memory
+from scrimp.memory._profile.nodes import reachable
+from scrimp.memory._saved.guards import Guard
+
+_TOLERANCE = 1.03
+# A node may ask for its tensors in another order than it saved them.
+_NEARBY_STAGES = 4
+
+
+class Handle(Guard):
+    """What autograd holds in place of a tensor that the forward made.
+
+    Like a saved tensor, it stands for a view of whatever its buffer holds in the end. Just before
+    its node runs it is lent that storage, so that the memory is freed when autograd lets go of it.
+    """
+
+    __slots__ = ("_fetch", "_is_used", "buffer", "position", "storage", "view")
+
+    def __init__(
+        self, tensor: Tensor, buffer: Buffer, position: int, fetch: Callable[["Handle"], Tensor]
+    ) -> None:
+        Guard.__init__(self, tensor)
+        self.buffer, self.position, self._fetch = buffer, position, fetch
+        self.view = View((0, tensor.dtype, self._shape, tensor.stride(), tensor.storage_offset()))
+        self.storage: UntypedStorage | None = None
+        self._is_used = False
+
+    def lend(self, storage: UntypedStorage | None) -> None:
+        self.storage, self._is_used = storage, False
+
+    def take_back_if_used(self) -> None:
+        if self._is_used:
+            self.lend(None)
+
+    def _tensor(self) -> Tensor:
+        tensor = self._fetch(self)
+        self._is_used = True
+        return tensor
+
+
+class Handles:
+    """The handles of one step, by stage. The graph owns them, so these references are weak."""
+
+    def __init__(self, planner: Planner, saved: Sequence[weakref.ref[Handle] | None]) -> None:
+        self._stages: list[list[weakref.ref[Handle]]] = [[] for _ in planner.trace.uses]
+        for reference, stage in zip(saved, planner.trace.save_stages, strict=True):
+            if reference is not None:
+                self._stages[stage].append(reference)
+
+    def __getitem__(self, stage: int) -> list[Handle]:
+        return [handle for each in self._stages[stage] if (handle := each()) is not None]
+
+    def __iter__(self) -> Iterator[list[Handle]]:
+        return map(self.__getitem__, range(len(self._stages)))
+
+
+class _Executor:
+    """Carries out a schedule for one backward. It owns the position in that schedule."""
+
+    def __init__(self, tape: Tape, schedule: Schedule, handles: Handles, keeps_graph: bool) -> None:
+        self._tape, self._store, self._schedule = tape, tape.store, schedule
+        self._handles, self._keeps_graph = handles, keeps_graph
+        self._position = self._loaded = self._prefetched = 0
+        self._served: list[weakref.ref[Handle]] = []
+
+    def advance(self, stage: int) -> None:
+        """Makes what the stage reads, and lends it to the stage's handles."""
+        end, tape, store = self._schedule.stage_ends[stage], self._tape, self._store
+        if self._position >= end:
+            return
+        self.take_back()
+        with replaying():
+            while self._position < end:
+                action, target = self._schedule.backward[self._position]
+                if action == _planner.FREE:
+                    store.free(target)
+                elif action == _planner.STAGE:
+                    self._serve(target, is_wanted=stage - target <= _NEARBY_STAGES)
+                elif action == _planner.LOAD:
+                    # What turned out not to be a mask was never packed, and may have been freed.
+                    store.hold(target, tape.recover(target))
+                    if self._schedule.forms[target] == SWAPPED:
+                        self._loaded += 1
+                        self._prefetch()
+                elif action != _planner.DISCARD:
+                    self._replay(target, action == _planner.REPLAY_IN_PLACE)
+                elif tape.maker(target).is_replayable or not self._keeps_graph:
+                    store.discard(target)
+                self._position += 1
+            self._prefetch()
+
+    def take_back(self) -> None:
+        """A graph that is kept does not let go of its handles, so their tensors would pile up."""
+        while self._served:
+            if (handle := self._served.pop()()) is not None:
+                handle.take_back_if_used()
+
+    def _replay(self, op: int, in_place: bool) -> None:
+        tape, store = self._tape, self._store
+        for index, storage in tape.replay(tape.ops[op], store.held, in_place=in_place).items():
+            if index not in store.held:
+                store.hold(index, storage)
+
+    def _serve(self, stage: int, is_wanted: bool) -> None:
+        """A stage that this backward skips may run in another, and keeps what that will need."""
+        for handle in self._handles[stage]:
+            index = handle.buffer.value
+            if handle.storage is None and (is_wanted or not self._tape.maker(index).is_pure):
+                handle.lend(self._store.held.get(index))
+                self._served.append(weakref.ref(handle))
+
+    def _prefetch(self) -> None:
+        loads, values = self._schedule.swapped_loads, self._store.values
+        self._prefetched = max(self._prefetched, self._loaded)
+        room = self._schedule.window
+        room -= sum(values[index].nbytes for index in loads[self._loaded : self._prefetched])
+        while self._prefetched < len(loads):
+            room -= values[index := loads[self._prefetched]].nbytes
+            if room < 0:
+                return
+            self._store.prefetch(index)
+            self._prefetched += 1
+
+
+def convert(store: ValueStore, schedule: Schedule, indices: Sequence[int]) -> None:
+    """Gives held values the forms that the schedule has chosen for them."""
+    for index in indices:
+        if index in store.held and schedule.forms[index] > RAW:
+            store.convert(index, schedule.forms[index])
+            store.settle(schedule.window)
+
+
+class Backward:
+    """Serves every backward through the graph of one finished forward.
+
+    `get_ready` is called once, as the forward ends. The first `storage_for` of each backward then
+    looks at what the program still holds, chooses a schedule and starts an executor on it.
+    """
+
+    def __init__(self, tape: Tape, planner: Planner, handles: Handles, limit: Limit) -> None:
+        self._tape, self._store, self._planner = tape, tape.store, planner
+        self._handles, self._limit = handles, limit
+        self._new_gradients = planner.start_state().new_gradients
+        self._executor: _Executor | None = None
+        self._number: int | None = None
+        # The program may change what it holds before the backward, and a replay must not read that.
+        self._guards: dict[int, Guard] = {}
+        for buffer, _ in self._store.survivors():
+            if (tensor := buffer.tensor()) is not None and not tensor.is_inference():
+                self._guards[buffer.value] = Guard(tensor)
+            elif buffer.value in self._store.held and not buffer.is_saved:
+                self._store.hold_copy(buffer.value)
+
+    def get_ready(self) -> None:
+        raise NotImplementedError
+
+    def _first_schedule(self, start: StartState, is_foreseen: bool, keeps_graph: bool) -> Schedule:
+        """`is_foreseen` says that the program holds no more than before, and changed nothing."""
+        raise NotImplementedError
+
+    def storage_for(self, handle: Handle) -> UntypedStorage:
+        if handle.storage is None and _torch_private.backward_number() >= 0:
+            self.prepare(self._planner.trace.save_stages[handle.position])
+        if handle.storage is not None:
+            return handle.storage
+        with replaying():
+            return self._tape.recover(handle.buffer.value)
+
+    def prepare(self, stage: int) -> None:
+        if self._executor is None or self._number != _torch_private.backward_number():
+            with replaying():
+                self._executor, self._number = self._begin(), _torch_private.backward_number()
+        self._executor.advance(stage)
+
+    def _begin(self) -> _Executor:
+        store, keeps_graph = self._store, _private.backward_keeps_graph()
+        store.settle(0)
+        if self._executor is not None:
+            self._executor.take_back()
+        changed = {index for index, guard in self._guards.items() if guard.is_changed()}
+        for index in changed:
+            store.drop(index)
+        start = self._start_state(changed)
+        if self._executor is None:
+            is_foreseen = self._planner.observe_program(start, changed) and not changed
+            schedule = self._first_schedule(start, is_foreseen, keeps_graph)
+        else:
+            schedule = self._adopt(self._search(self._later(start), keeps_graph), keeps_graph)
+        self._planner.observe_run(store.non_masks)
+        return _Executor(self._tape, schedule, self._handles, keeps_graph)
+
+    def _start_state(self, changed: set[int]) -> StartState:
+        """Holds what the program still has, since that costs nothing."""
+        store, pinned, elsewhere = self._store, set(), 0
+        for buffer, storage in store.survivors():
+            index = buffer.value
+            if index not in changed and (index in self._guards or store.held.get(index) is storage):
+                pinned.add(index)
+                store.hold(index, storage)
+            else:
+                elsewhere += store.values[index].nbytes
+        return StartState(self._new_gradients, frozenset(pinned), elsewhere)
+
+    def _later(self, start: StartState) -> StartState:
+        """The gradients that an earlier backward made are still there, and still count."""
+        now = self._planner.start_state().new_gradients
+        made = {~i for i, is_new in enumerate(now) if self._new_gradients[i] and not is_new}
+        edges = (edge for node in self._planner.trace.nodes for edge in node.edges if edge)
+        sizes = {edge.target: edge.nbytes for edge in edges if edge.target in made}
+        return StartState(now, start.pinned, start.held_elsewhere + sum(sizes.values()))
+
+    def _remains(self, start: StartState, keeps_graph: bool) -> tuple[StartState, Remains]:
+        tape, store = self._tape, self._store
+        for index in start.pinned:
+            store.discard(index)
+        tape.mark_lost()
+        forms = list(map(store.form, range(len(store.values))))
+        wanted = ({h.buffer.value for h in stage if h.storage is None} for stage in self._handles)
+        uses = [[i for i in w if forms[i] != ABSENT or tape.maker(i).is_replayable] for w in wanted]
+        # What cannot be made again has to last for the next backward.
+        lasting = {i for i in store.held if keeps_graph and not tape.maker(i).is_replayable}
+        remains = Remains(forms, [op.is_replayable for op in tape.ops], uses)
+        return start._replace(pinned=start.pinned | lasting), remains
+
+    def _search(self, start: StartState, keeps_graph: bool) -> Schedule:
+        start, remains = self._remains(start, keeps_graph)
+        return self._planner.fastest(start, self._limit, Effort.GREEDY, remains)
+
+    def _refuse_if_hopeless(self, schedule: Schedule, start: StartState) -> None:
+        """A backward that overshoots may still belong to a step that can be planned to fit."""
+        if schedule.fits or not self._planner.trace.is_repeatable:
+            return
+        if not self._planner.lowest(start, schedule.budget).fits:
+            raise refusal(self._planner, start, schedule.budget)
+
+    def _adopt(self, schedule: Schedule, keeps_graph: bool) -> Schedule:
+        """Puts each value in the form that a schedule for this backward alone starts from."""
+        _warn_if_over(schedule.peak, schedule.budget)
+        for index, form in enumerate(schedule.forms):
+            if form == ABSENT and (self._tape.maker(index).is_replayable or not keeps_graph):
+                self._store.drop(index)
+        convert(self._store, schedule, list(self._store.held))
+        self._store.settle(0)
+        return schedule
+
+
+class ScheduledBackward(Backward):
+    """Follows the schedule that its forward followed, unless the program has done something new."""
+
+    def __init__(self, tape: Tape, schedule: Schedule, handles: Handles, limit: Limit) -> None:
+        super().__init__(tape, schedule.planner, handles, limit)
+        self._schedule = schedule
+
+    def get_ready(self) -> None:
+        with replaying():
+            convert(self._store, self._schedule, [index for _, index in self._schedule.conversions])
+
+    def _first_schedule(self, start: StartState, is_foreseen: bool, keeps_graph: bool) -> Schedule:
+        # The schedule frees values for good, which a second backward must be able to make again.
+        if is_foreseen and not (
+            keeps_graph and any(o.outputs and not o.is_pure for o in self._tape.ops)
+        ):
+            return self._schedule
+        self._refuse_if_hopeless(schedule := self._search(start, keeps_graph), start)
+        return self._adopt(schedule, keeps_graph)
+
+
+class ProfilingBackward(Backward):
+    """Follows a forward that had no schedule. It measures its nodes, and searches quickly."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        planner: Planner,
+        handles: Handles,
+        limit: Limit,
+        make_room: Callable[..., None],
+        forward_peak: int,
+        nodes: Mapping[int, Node],
+    ) -> None:
+        super().__init__(tape, planner, handles, limit)
+        self._make_room, self._forward_peak, self._nodes = make_room, forward_peak, nodes
+
+    def get_ready(self) -> None:
+        # The graph holds this object, which must not hold the graph.
+        planner, nodes, self._nodes = self._planner, self._nodes, {}
+        with replaying():
+            # A loss and its gradient come before anything of ours runs again.
+            self._make_room(_planner.LOSS_COPIES * planner.trace.output_bytes)
+        planner.observe_non_masks(self._store.non_masks)
+        if self._limit.share < 1 and planner.trace.is_repeatable and planner.trace.nodes:
+            self._require_reachable(nodes)
+        # The graph may outlive its saved tensors, and must not keep the tape alive.
+        alive = weakref.ref(self)
+
+        def prepare(stage: int) -> None:
+            if (backward := alive()) is not None:
+                backward.prepare(stage)
+
+        for node in planner.trace.nodes:
+            if node.cost and (
+                node.root_slots or node.cost.uncertainty or not node.cost.is_measured
+            ):
+                planner.context.costs.measure_as_it_runs(nodes[node.sequence], node, prepare)
+        if not any(self._handles):
+            planner.observe_run(set())
+
+    def _require_reachable(self, nodes: Mapping[int, Node]) -> None:
+        """Raises at the forward's end, if the budget is already known to be too small."""
+        planner, hopeful = self._planner, StartState(self._new_gradients)
+        held = hopeful._replace(pinned=frozenset(self._guards))
+        budget = planner.problem(held).budget(self._limit)
+        if max(self._forward_peak, planner.problem(hopeful).floor()) <= budget:
+            return
+        with replaying():
+            self._rehearse(nodes, budget)
+        budget = planner.problem(held).budget(self._limit)
+        if not planner.lowest(hopeful, budget).fits:
+            raise refusal(planner, held, budget)
+        _warn_if_over(self._forward_peak, budget)
+
+    def _first_schedule(self, start: StartState, is_foreseen: bool, keeps_graph: bool) -> Schedule:
+        planner = self._planner
+        resumed, remains = self._remains(start, keeps_graph)
+        if (schedule := planner.safest(resumed, self._limit, remains)) is None:
+            nodes = reachable([_private.running_node()], planner.trace.nodes[-1].sequence)
+            self._rehearse(nodes, planner.problem(resumed).budget(self._limit))
+            self._refuse_if_hopeless(schedule := self._search(start, keeps_graph), start)
+        return self._adopt(schedule, keeps_graph)
+
+    def _rehearse(self, nodes: Mapping[int, Node], budget: int) -> None:
+        """Measures the nodes whose guesses matter, on zeros where their tensors are gone."""
+        planner, store = self._planner, self._store
+        trace, device, costs = planner.trace, planner.context.device, planner.context.costs
+        for traced in trace.nodes if can_count_memory(device) else ():
+            node, cost = nodes.get(traced.sequence), traced.cost
+            if not (node and cost) or cost.is_measured or costs.uncertainty(traced) <= budget // 64:
+                continue
+            # The user's own code may have effects, and so may the unpacking of a checkpoint.
+            is_in_checkpoint = traced.op >= 0 and trace.ops[traced.op].region
+            if is_in_checkpoint or isinstance(node, _private.CustomNode):
+                continue
+            needed = sum(cost.incoming) + cost.extra + cost.uncertainty + planner.fixed_bytes
+            self._make_room(trace.used_bytes(traced.stage) + needed, budget * 3 // 4)
+            handles = self._handles[traced.stage]
+            for handle in handles:
+                index = handle.buffer.value
+                nbytes = store.values[index].nbytes
+                handle.lend(store.held.get(index) or handle.buffer() or _zeros(nbytes, device))
+            if all(handle.storage for handle in handles):
+                costs.rehearse(node, traced)
+            for handle in handles:
+                handle.lend(None)
+
+
+def _warn_if_over(peak: int, budget: int) -> None:
+    if peak > _TOLERANCE * budget:
+        warnings.warn(
+            f"this step could not be foreseen, and needs {size_text(peak)} of a budget of "
+            f"{size_text(budget)}",
+            stacklevel=2,
+        )
+
+
+def _zeros(nbytes: int, device: torch.device) -> UntypedStorage:
+    return torch.zeros(nbytes, dtype=torch.uint8, device=device).untyped_storage()

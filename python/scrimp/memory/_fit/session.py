@@ -1,0 +1,293 @@
+"""The hooks and modes through which a step sees the program, and the time for which they are on."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from scrimp import _torch_private
+from scrimp._torch_private import recording as _private
+from scrimp.memory._fit.models import refuse_tracing, tensors_in
+from scrimp.memory._profile.ops import KNOWN, Traits, traits_of
+from scrimp.memory._saved.guards import Kept
+from scrimp.memory._saved.hooks import SavedTensorHooks, exclusive_hooks
+from scrimp.memory._saved.tolerance import CallWatch
+
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# Autograd makes such a view of an input that a custom function returns.
+_VIEW = torch.ops.aten.view.default
+_CALLED = "a function that the step calls"
+
+
+class Listener(Protocol):
+    """What a recorder needs of a `Step`."""
+
+    @property
+    def has_saved(self) -> bool: ...
+    def run(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def see_view(self, tensor: Tensor, *, is_returned: bool) -> None: ...
+    def pack(self, tensor: Tensor, judge: Any) -> Kept: ...
+    def finish(self, outputs: Sequence[Tensor]) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class SizeCheck:
+    """Follows a step that keeps no tape, while it saves no more than an earlier one did."""
+
+    def __init__(self, counts: Sequence[int], late_step: Callable[[int, int], Listener]) -> None:
+        """`late_step` makes a step for the rest, given the saves that matched and others' bytes."""
+        self._counts, self._late_step = counts, late_step
+        self._matched = self._unexpected_bytes = 0
+        self._failed_at: int | None = None
+
+    def passes(self, tensor: Tensor) -> bool:
+        if self._failed_at is None:
+            if self._matched < len(self._counts) and tensor.numel() <= self._counts[self._matched]:
+                self._matched += 1
+                return True
+            self._failed_at = _private.next_sequence_number()
+        self._unexpected_bytes += 0 if tensor.is_leaf else tensor.numel() * tensor.itemsize
+        return False
+
+    def successor(self) -> Listener | None:
+        """A tape starts at the node after a failure. Any sooner, it would see inside a kernel."""
+        if self._failed_at is None or _private.next_sequence_number() <= self._failed_at:
+            return None
+        return self._late_step(self._matched, self._unexpected_bytes)
+
+
+class _OpMode(_private.LeanMode):
+    """Hands each op that makes or changes a value to the recorder's step."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            refuse_tracing(_CALLED)
+        traits, kwargs = KNOWN.get(id(func)) or traits_of(func), kwargs or {}
+        if (step := self._recorder.step or self._recorder.late_step()) is None:
+            return traits.call(*args, **kwargs)
+        # In inference mode, ops such as reshape arrive whole, and may copy.
+        if traits.is_view and not torch.is_inference_mode_enabled():
+            if not _private.is_forward_ad_enabled():
+                if func is _VIEW and args[0].shape == tuple(args[1]):
+                    step.see_view(args[0], is_returned=True)
+            elif torch.is_grad_enabled() and isinstance(args[0].grad_fn, _private.CustomNode):
+                step.see_view(args[0], is_returned=False)
+            return traits.call(*args, **kwargs)
+        try:
+            return step.run(traits, args, kwargs)
+        except KeyboardInterrupt:
+            # torch calls no forward hook after one, so the mode stays on until the next step.
+            self._recorder.abandon_step()
+            raise
+
+
+class Recorder(SavedTensorHooks):
+    """Routes ops and saved tensors to a step, or saved tensors alone to a size check.
+
+    It has at most one of the two, from `record` or `check` until `stop`. Its dispatch mode is on
+    only while it has a step, or a check that has failed.
+    """
+
+    def __init__(self, is_lossy: bool) -> None:
+        super().__init__()
+        self.step: Listener | None = None
+        self._check: SizeCheck | None = None
+        self._mode: _OpMode | None = None
+        self._calls = CallWatch() if is_lossy else None
+
+    def companions(self) -> Iterable[AbstractContextManager[Any]]:
+        return [self._calls] if self._calls else []
+
+    @property
+    def is_busy(self) -> bool:
+        return self.step is not None or self._check is not None
+
+    def record(self, step: Listener) -> None:
+        self.step, self._check = step, None
+        self._listen()
+
+    def check(self, check: SizeCheck) -> None:
+        self._check = check
+
+    def stop(self) -> Listener | None:
+        """A mode that stayed on would change the bits of some backward formulas."""
+        step, mode = self.step, self._mode
+        self.step = self._check = self._mode = None
+        if mode is not None:
+            _private.leave_mode(mode)
+        return step
+
+    def late_step(self) -> Listener | None:
+        """Starts the step that takes over from a failed check, if its time has come."""
+        if self._mode and self._check and (step := self._check.successor()):
+            self.record(step)
+        return self.step
+
+    def abandon_step(self) -> None:
+        step, self.step = self.step, None
+        if step is not None:
+            step.abandon()
+
+    def close(self) -> None:
+        """Gives up a step that has not finished, and takes the hooks off for good."""
+        self.abandon_step()
+        self.stop()
+        if self._entered:
+            self.__exit__(None, None, None)
+
+    def pack(self, tensor: Tensor) -> Kept:
+        if torch.compiler.is_compiling():
+            refuse_tracing(_CALLED)
+        if (step := self.step or self.late_step()) is not None:
+            return step.pack(tensor, self._calls and self._calls.tolerance)
+        if self._check and not self._check.passes(tensor):
+            self._listen()
+        return Kept(tensor)
+
+    def _listen(self) -> None:
+        if self._mode is None:
+            self._mode = _OpMode(self).__enter__()  # type: ignore[no-untyped-call]
+
+
+def foreign_pack_hook() -> object:
+    """The innermost hook on saved tensors, if it is not a recorder's: a checkpoint's, mostly."""
+    hook = _private.innermost_pack_hook()
+    return None if isinstance(getattr(hook, "__self__", None), Recorder) else hook or None
+
+
+class _BackwardCatcher(TorchFunctionMode):
+    """Tells when a backward is about to start, which no hook does."""
+
+    def __init__(self, on_backward: Callable[[list[Tensor]], None]) -> None:
+        self._on_backward = on_backward
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(func is backward for backward in _BACKWARDS):
+            self._on_backward(list(tensors_in(args[0])))
+        return func(*args, **(kwargs or {}))
+
+
+class _Thread(threading.local):
+    session: "Session | None" = None
+
+
+thread = _Thread()
+
+
+class Session:
+    """One call of the model, or one `Plan.step` block, which may hold several steps.
+
+    It owns a recorder, and decides when each step starts and finishes. A thread has one session at
+    most. That ends with `leave_model` or, if it was opened as a `block`, with the block.
+    """
+
+    def __init__(
+        self, owner: object, start: Callable[[Recorder, object], None], is_lossy: bool
+    ) -> None:
+        """`start` sets a recorder going on a step with the given inputs."""
+        self._exclusive = ExitStack()
+        self._exclusive.enter_context(exclusive_hooks("memory.fit", Session.current))
+        self.owner, self._start, self._recorder = owner, start, Recorder(is_lossy)
+        self._recorder.__enter__()
+        self._call: FrameType | None = None
+        self._handled: BaseException | None = None
+        self._catcher: Any = None
+        self._is_catcher_paused = self._has_called_model = False
+        thread.session = self
+
+    @staticmethod
+    def current() -> "Session | None":
+        """Clears away one that a KeyboardInterrupt has left, since torch calls no hook then."""
+        session = thread.session
+        if session is None or session._call is None or session._catcher is not None:
+            return session
+        if session._call not in _frames():
+            session._close()
+        return thread.session
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        """Makes each step last beyond the model's call, until a backward or the block's end."""
+        self._catcher = _BackwardCatcher(self._on_backward)
+        try:
+            with self._catcher:
+                if torch.is_grad_enabled():
+                    self._start(self._recorder, None)
+                try:
+                    yield
+                finally:
+                    self._resume_catcher()
+            self._finish([])
+        finally:
+            self._close()
+
+    def enter_model(self, inputs: object) -> None:
+        is_rerun = self._catcher is not None and _torch_private.backward_number() >= 0
+        if self._call is not None or is_rerun:
+            return  # The model is calling itself, or a checkpoint is running it again.
+        self._call, self._handled = _module_call(), sys.exc_info()[1]
+        step = self._recorder.step
+        is_under_way = self._has_called_model or (step is not None and step.has_saved)
+        if not (is_under_way and self._recorder.is_busy):
+            # A block's step starts over at the model's call, whose inputs choose its schedule.
+            self._recorder.abandon_step()
+            self._recorder.stop()
+            self._start(self._recorder, inputs)
+        self._has_called_model = True
+        # A function mode slows every op, and the model's own backwards do not end the step.
+        innermost = _private.innermost_function_mode()
+        self._is_catcher_paused = innermost is not None and innermost is self._catcher
+        if self._is_catcher_paused:
+            self._catcher.__exit__(None, None, None)
+
+    def leave_model(self, output: object) -> None:
+        if self._call is not _module_call():
+            return
+        self._call = None
+        self._resume_catcher()
+        if self._catcher is None:
+            try:
+                if sys.exc_info()[1] is self._handled:
+                    self._finish(list(tensors_in(output)))
+            finally:
+                self._close()
+
+    def _on_backward(self, roots: list[Tensor]) -> None:
+        if self._call is None:
+            self._finish(roots)
+
+    def _finish(self, outputs: list[Tensor]) -> None:
+        if (step := self._recorder.stop()) is not None:
+            step.finish(outputs)
+
+    def _resume_catcher(self) -> None:
+        if self._is_catcher_paused:
+            self._catcher.__enter__()
+            self._is_catcher_paused = False
+
+    def _close(self) -> None:
+        thread.session = self._call = self._handled = None
+        self._exclusive.close()
+        self._recorder.close()
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module_call() -> FrameType | None:
+    """The innermost frame that lasts for the whole of a module's call, hooks included."""
+    return next(filter(_private.is_module_call, _frames()), None)

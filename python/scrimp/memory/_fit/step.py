@@ -1,0 +1,352 @@
+"""One taped step. Its forward follows a schedule while it matches the trace, and profiles after."""
+
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+from scrimp._torch_private import recording as _private
+from scrimp.memory._fit.backward import (
+    Backward,
+    Handle,
+    Handles,
+    ProfilingBackward,
+    ScheduledBackward,
+    convert,
+)
+from scrimp.memory._fit.evictor import Evictor
+from scrimp.memory._fit.session import foreign_pack_hook
+from scrimp.memory._fit.tape import WRITTEN, Op, Tape, replaying
+from scrimp.memory._planning.budget import Limit
+from scrimp.memory._planning.schedule import Planner, Schedule
+from scrimp.memory._profile.meter import can_count_memory
+from scrimp.memory._profile.nodes import Save, reachable, survey
+from scrimp.memory._profile.ops import Traits
+from scrimp.memory._profile.trace import OpCost, SaveKey, Trace, TracedOp
+from scrimp.memory._saved.guards import Kept
+from scrimp.memory._saved.packing import Tolerance
+from scrimp.memory._saved.weights import following_modules
+
+# The rest is for what a first run adds: the tape, libraries' caches, and guesses that fall short.
+_USABLE = 0.88
+
+Remember = Callable[[Planner], None]
+"""Takes the trace that a step has made."""
+Judge = Callable[[Tensor], Tolerance]
+
+
+class Step:
+    """Hands each op and saved tensor to its forward, and each unpacking to its backward.
+
+    It owns the list of what autograd has saved. Calls come in this order: `run` and `pack` as the
+    program goes, then `finish` or `abandon`, then `fetch` from the handles. Only those keep it
+    alive, so its memory goes when the graph does.
+    """
+
+    def __init__(self, forward: "ScheduledForward | ProfilingForward") -> None:
+        self._forward, self._tape, self._store = forward, forward.tape, forward.tape.store
+        self._backward: Backward | None = None
+        self.keys: list[SaveKey] = []
+        self.saves: list[tuple[int, int]] = []
+        """For each saved tensor, the sequence number of the node that saves it, and its bytes."""
+        self.handles: list[weakref.ref[Handle] | None] = []
+
+    @property
+    def has_saved(self) -> bool:
+        return bool(self.keys)
+
+    def run(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._forward.before_op()
+        op = self._tape.begin(traits, args, kwargs)
+        if not self._forward.expects_op(op):
+            self._diverge()
+        result = self._forward.run(op, traits, args, kwargs)
+        if not self._forward.expects_memory(op):
+            self._diverge()
+        return result
+
+    def see_view(self, tensor: Tensor, *, is_returned: bool) -> None:
+        """Of a tensor that a custom function is returning as it got it, or has returned."""
+        if (buffer := self._store.buffer_of(tensor)) is None or buffer.is_watched:
+            return
+        if is_returned:
+            buffer.note_returned()
+        elif buffer.was_bypassed(tensor, tensor.untyped_storage()):
+            self._tape.note_unseen_write(tensor, buffer)
+
+    def pack(self, tensor: Tensor, judge: Judge | None) -> Kept:
+        if (buffer := self._store.buffer_of(tensor)) is not None:
+            if buffer.was_bypassed(tensor, tensor.untyped_storage()):
+                self._tape.note_unseen_write(tensor, buffer)
+            self._store.mark_saved(buffer)
+        count, position = tensor.numel(), len(self.keys)
+        key = len(self._tape.ops), -1 if buffer is None else buffer.value, count
+        if not self._forward.expects_save(position, key):
+            self._diverge()
+        handle = None
+        if buffer is not None:
+            self._forward.save(buffer.value, tensor, judge)
+            handle = Handle(tensor, buffer, position, self._fetch)
+        self.keys.append(key)
+        self.saves.append((_private.next_sequence_number() - 1, count * tensor.itemsize))
+        self.handles.append(weakref.ref(handle) if handle else None)
+        return handle or Kept(tensor)
+
+    def abandon(self) -> None:
+        self._forward.close()
+        for buffer in list(self._store.buffers.values()):
+            buffer.unwatch()
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        if not self._forward.expects_end(len(self.keys)):
+            self._diverge()
+        self.abandon()
+        self._backward = self._forward.finish(self, outputs)
+        self._backward.get_ready()
+
+    def _fetch(self, handle: Handle) -> Tensor:
+        if self._backward is None:
+            return self._diverge().hand_back(handle)
+        return handle.view.over(self._backward.storage_for(handle))
+
+    def _diverge(self) -> "ProfilingForward":
+        self._forward = forward = self._forward.profiling()
+        return forward
+
+
+class ScheduledForward:
+    """Holds and stores what a schedule says. Its `expects_` methods tell if the trace still fits.
+
+    It owns the list of values that have yet to be stored.
+    """
+
+    def __init__(self, schedule: Schedule, limit: Limit, remember: Remember) -> None:
+        self._schedule, self._trace = schedule, schedule.planner.trace
+        self._limit, self._remember = limit, remember
+        self.tape = Tape(schedule.planner.context, self._trace.roundings)
+        self.tape.expect_needed(schedule.needed)
+        self._store, self._conversions = self.tape.store, deque(schedule.conversions)
+
+    def expects_op(self, op: Op) -> bool:
+        return op.index < len(self._trace.ops) and op.key == self._trace.ops[op.index].key
+
+    def expects_memory(self, op: Op) -> bool:
+        """The program may hold more than it did, or a compressed value may have grown."""
+        store, schedule = self._store, self._schedule
+        live = store.live_bytes - store.copied_state + store.stored_bytes
+        return live - schedule.forward_live[op.index] <= schedule.budget >> 6
+
+    def expects_save(self, position: int, key: SaveKey) -> bool:
+        return position < len(self._trace.saves) and key == self._trace.saves[position]
+
+    def expects_end(self, saves: int) -> bool:
+        return (len(self.tape.ops), saves) == (len(self._trace.ops), len(self._trace.saves))
+
+    def before_op(self) -> None:
+        while self._conversions and self._conversions[0][0] < len(self.tape.ops):
+            convert(self._store, self._schedule, [self._conversions.popleft()[1]])
+
+    def run(self, op: Op, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = traits.call(*args, **kwargs)
+        self.tape.end(op, args, kwargs, result)
+        for index, _ in op.outputs:
+            if index in self._schedule.needed:
+                self._store.hold(index)
+        return result
+
+    def save(self, index: int, tensor: Tensor, judge: Judge | None) -> None:
+        if index in self._schedule.planner.overwritten:
+            self._store.hold(index)  # The schedule counts on a write that may not come.
+
+    def profiling(self) -> "ProfilingForward":
+        return ProfilingForward(self.tape, self._limit, self._remember, self._trace)
+
+    def close(self) -> None:
+        """It has nothing to remove."""
+
+    def finish(self, step: Step, outputs: Sequence[Tensor]) -> Backward:
+        handles = Handles(self._schedule.planner, step.handles)
+        return ScheduledBackward(self.tape, self._schedule, handles, self._limit)
+
+
+class ProfilingForward:
+    """Measures each op, holds whatever the backward may need, and evicts as memory runs short.
+
+    It expects nothing in particular, and owns the list of ops that becomes the trace. It follows
+    the calls of modules from its creation until `close`.
+    """
+
+    def __init__(
+        self, tape: Tape, limit: Limit, remember: Remember, followed: Trace | None = None
+    ) -> None:
+        """`followed` is the trace that the tape has matched so far."""
+        self.tape, self._store, self._context = tape, tape.store, tape.context
+        self._limit, self._remember = limit, remember
+        self._ops: list[TracedOp] = []
+        self._evictor = Evictor(tape, self._ops, self._take_over(followed) if followed else 0)
+        for index in self._store.held:
+            self._evictor.watch(index)
+        self._peak = self._unplanned_peak = 0
+        self._first_sequence, self._is_repeatable = tape.first_sequence, True
+        self._is_measured = can_count_memory(self._context.device)
+        self._regions = max((op.region for op in self._ops), default=0)
+        self._latest_hook: object = None
+        self._modules, self._hooks = [""], ExitStack()
+        self._hooks.enter_context(following_modules(self._enter_module, self._leave_module))
+
+    @classmethod
+    def late(
+        cls, schedule: Schedule, limit: Limit, remember: Remember, saves: int, more: int
+    ) -> "ProfilingForward":
+        """For the rest of a forward that kept no tape, and has left its schedule after `saves`.
+
+        What it has saved so far stays, with `more` bytes and the output of the op under way.
+        """
+        trace, context = schedule.planner.trace, schedule.planner.context
+        ops = trace.saves[saves][0] if saves < len(trace.saves) else len(trace.ops)
+        output = max((value.nbytes for value in trace.values if value.op <= ops), default=0)
+        left = Limit(max(1, schedule.budget - schedule.forward_live[ops] - more - output))
+        forward = cls(Tape(context), limit if limit.share else left, remember)
+        forward._first_sequence -= 1
+        forward._is_repeatable = False
+        return forward
+
+    def _take_over(self, trace: Trace) -> int:
+        """Holds what is still there and may be needed. Returns the saved bytes that are gone."""
+        tape, store, now = self.tape, self._store, len(self.tape.ops) - 1
+        for op, traced in zip(tape.ops, trace.ops, strict=False):
+            if op.key != traced.key:
+                break
+            self._ops.append(traced)
+        tape.expect_needed(None)
+        store.forget_later_roundings()
+        for buffer in list(store.buffers.values()):
+            is_wanted = buffer.is_saved or not tape.maker(buffer.value).is_replayable
+            if is_wanted and (storage := buffer()) is not None:
+                store.hold(buffer.value, storage)
+        tape.mark_lost()
+        for index in store.held:
+            if index < len(trace.values) and store.is_ours_alone(index):
+                released = max(store.values[index].op, trace.released[index] or now)
+                store.note_released(index, min(now, released))
+        saved = {index for _, index, _ in trace.saves if 0 <= index < len(store.values)}
+        return sum(store.values[index].nbytes for index in saved - store.held.keys())
+
+    def _expects_anything(self, *_: object) -> bool:
+        return True
+
+    expects_op = expects_memory = expects_save = expects_end = _expects_anything
+
+    def before_op(self) -> None:
+        self._evictor.poll()
+
+    def run(self, op: Op, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tape, store, costs = self.tape, self._store, self._context.costs
+        for index in op.inputs if op.is_replayable else ():
+            if not tape.maker(index).is_replayable:
+                self._hold(index)
+        cost = costs.of_op(traits, args, kwargs)
+        self._note_unseen_ops(op.index)
+        where = self._modules[-1], self._region()
+        self._ops.append(TracedOp(op.key, op.inputs, op.is_replayable, cost, *where))
+        self._make_room(cost.output_bytes + cost.scratch)
+        result = costs.run(cost, traits, args, kwargs)
+        top = store.live_bytes + cost.output_bytes + cost.scratch * cost.is_measured
+        self._peak = max(self._peak, top + store.stored_bytes)
+        self._unplanned_peak = max(self._unplanned_peak, top + self._evictor.given_up)
+        tape.end(op, args, kwargs, result)
+        for index, position in op.outputs:
+            if position == WRITTEN and store.homes[index].is_saved:
+                self._hold(index)
+        return result
+
+    def save(self, index: int, tensor: Tensor, judge: Judge | None) -> None:
+        self._hold(index)
+        if judge is not None:
+            self._store.allow_rounding(index, tensor, judge(tensor))
+
+    def hand_back(self, handle: Handle) -> Tensor:
+        """For a backward inside the forward, whose ops are recorded like any others."""
+        self._is_repeatable, index = False, handle.buffer.value
+        with _private.without_dispatch_modes(), replaying():
+            if (storage := self._store.homes[index]()) is None:
+                self._make_room(2 * self._store.values[index].nbytes)
+                storage = self.tape.recover(index)
+            tensor = handle.view.over(storage)
+        self._store.hand_back(index, tensor, self.tape.ops[-1].sequence)
+        self._hold(index)
+        return tensor
+
+    def profiling(self) -> "ProfilingForward":
+        return self
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._latest_hook = None
+
+    def finish(self, step: Step, outputs: Sequence[Tensor]) -> Backward:
+        tape, store, end = self.tape, self._store, len(self.tape.ops)
+        self._evictor.poll(everything=True)
+        self._note_unseen_ops(end)
+        survivors = (buffer.tensor() for buffer in list(store.buffers.values()))
+        outputs = [*outputs, *(tensor for tensor in survivors if tensor is not None)]
+        nodes = reachable((output.grad_fn for output in outputs), self._first_sequence)
+        saves = [
+            Save(*save, handle.buffer.value if (handle := reference and reference()) else -1)
+            for save, reference in zip(step.saves, step.handles, strict=True)
+        ]
+        origins: dict[int, list[tuple[int, OpCost]]] = defaultdict(list)
+        for op, traced in zip(tape.ops, self._ops, strict=True):
+            if traced.cost is not None:
+                origins[op.sequence - 1].append((op.index, traced.cost))
+        trace = Trace(
+            tuple(self._ops),
+            tuple(store.values),
+            tuple(store.released.get(index, end - 1) for index in range(len(store.values))),
+            dict(store.roundings),
+            tuple(step.keys),
+            store.copied_state,
+            self._is_measured,
+            self._is_repeatable,
+            *survey(nodes, outputs, saves, origins, self._context.costs),
+        )
+        self._remember(planner := Planner(trace, self._context))
+        handles = Handles(planner, step.handles)
+        return ProfilingBackward(
+            tape, planner, handles, self._limit, self._make_room, self._peak, nodes
+        )
+
+    def _hold(self, index: int) -> None:
+        if index not in self._store.held:
+            self._store.hold(index)
+            self._evictor.watch(index)
+
+    def _make_room(self, needed: int, limit: int | None = None) -> None:
+        """A share is of what a plain step would have needed so far, which only grows."""
+        if limit is not None:
+            self._evictor.make_room(needed, limit)
+        elif self._limit.share < 1:
+            usable = int(_USABLE * self._limit.given(self._unplanned_peak))
+            self._evictor.make_room(needed, usable - self._context.reserve)
+
+    def _note_unseen_ops(self, count: int) -> None:
+        """The tape adds an op wherever it finds that some kernel has bypassed it."""
+        for op in self.tape.ops[len(self._ops) : count]:
+            self._ops.append(TracedOp(op.key, op.inputs, False, None, self._modules[-1], 0))
+            self._evictor.watch(op.outputs[0][0])
+
+    def _region(self) -> int:
+        hook, former = foreign_pack_hook(), self._latest_hook
+        self._latest_hook = hook
+        self._regions += hook is not None and hook is not former
+        return 0 if hook is None else self._regions
+
+    def _enter_module(self, module: nn.Module) -> None:
+        self._modules.append(self._context.names.get(id(module), self._modules[-1]))
+
+    def _leave_module(self, _: nn.Module) -> None:
+        if len(self._modules) > 1:
+            self._modules.pop()

@@ -1,0 +1,1 @@
+"""Turns a `Trace` and a budget into a `Schedule`. Nothing here runs a model."""

@@ -1,0 +1,105 @@
+"""Remembers, for calls that look alike, their latest trace and the schedules found for it."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from scrimp._planner import Effort
+from scrimp.memory._planning.budget import Limit
+from scrimp.memory._planning.schedule import Planner, Schedule, StartState
+from scrimp.memory._profile.meter import can_count_memory
+
+Signature = tuple[tuple[int, ...], Hashable]
+"""The sizes of a call's inputs, and everything else about it that can be seen from outside."""
+
+_MOST_ENTRIES = 64
+_MOST_SCHEDULES = 4
+_LONGEST_PROBATION = 64
+# Smaller inputs may bring other kernels, with other temporaries.
+_LENDABLE_SHARE = 0.9
+
+
+class CacheEntry:
+    """The calls with one signature. Their paths may still depend on the data.
+
+    It owns their schedules, all of which are for the trace that was last given to `replace`.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.divergences = 0
+        """How often a step has left the schedule that it began on."""
+        self._streak = 1  # How many traces in a row have had the same ops.
+        self._schedules: dict[StartState, Schedule] = {}
+        self._plain_peaks: dict[StartState, int] = {}
+
+    def replace(self, planner: Planner) -> None:
+        old, new = ([op.key for op in each.trace.ops] for each in (self.planner, planner))
+        self.planner, self._streak = planner, 1 + self._streak * (old == new)
+        self._schedules, self._plain_peaks = {}, {}
+
+    def count_divergence(self) -> None:
+        self.divergences += 1
+
+    def is_settled(self) -> bool:
+        """Whether the next call is likely to match the trace, so that a search is worth its time.
+
+        Each divergence doubles the number of equal traces that this waits for.
+        """
+        planner, trace = self.planner, self.planner.trace
+        is_measured = trace.is_measured or not can_count_memory(planner.context.device)
+        has_recurred = self._streak >= min(2**self.divergences // 2, _LONGEST_PROBATION)
+        return planner.has_run and trace.is_repeatable and is_measured and has_recurred
+
+    def schedule(self, limit: Limit, effort: Effort, start: StartState) -> Schedule:
+        schedule = self._schedules.get(start)
+        if schedule is None or not (limit.share or _still_suits(schedule, limit.nbytes)):
+            if len(self._schedules) >= _MOST_SCHEDULES:
+                self._schedules.clear()
+            schedule = self._schedules[start] = self.planner.fastest(start, limit, effort)
+        return schedule
+
+    def schedule_to_lend(self, limit: Limit) -> Schedule | None:
+        """Its schedule, if that is to keep everything, with room to spare. It never searches."""
+        start = self.planner.start_state()
+        if start not in self._plain_peaks:
+            self._plain_peaks = {start: self.planner.problem(start).unplanned_peak_at_most()}
+        if limit.share < 1 and self._plain_peaks[start] > _LENDABLE_SHARE * limit.nbytes:
+            return None
+        schedule = self.schedule(limit, Effort.GRID, start)
+        return schedule if schedule.keeps_everything else None
+
+
+def _still_suits(schedule: Schedule, budget: int) -> bool:
+    """Free memory drifts from step to step, which is no reason to search again."""
+    is_close = schedule.keeps_everything or budget <= 1.1 * schedule.budget
+    return budget == schedule.budget or (schedule.fits and schedule.peak <= budget and is_close)
+
+
+class Cache:
+    """The entries of one plan. The one that has gone unused for longest is forgotten first."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Signature, CacheEntry] = OrderedDict()
+
+    def get(self, signature: Signature) -> CacheEntry | None:
+        if signature in self._entries:
+            self._entries.move_to_end(signature)
+        return self._entries.get(signature)
+
+    def put(self, signature: Signature, planner: Planner) -> CacheEntry:
+        if entry := self.get(signature):
+            entry.replace(planner)
+        elif len(self._entries) >= _MOST_ENTRIES:
+            self._entries.popitem(last=False)
+        return self._entries.setdefault(signature, CacheEntry(planner))
+
+    def next_larger(self, signature: Signature) -> CacheEntry | None:
+        """The smallest entry that has never diverged and whose inputs are nowhere smaller."""
+        larger = [
+            known
+            for known, entry in self._entries.items()
+            if known[1] == signature[1] and all(map(operator.ge, known[0], signature[0]))
+            if entry.is_settled() and not entry.divergences
+        ]
+        return self.get(min(larger, key=lambda known: sum(known[0]))) if larger else None

@@ -1,0 +1,161 @@
+"""Asks the search in csrc/planner for the schedule of a trace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from scrimp._planner import RAW, Effort, Problem
+from scrimp._swap.tensor import is_offloaded
+from scrimp.memory._planning.budget import Limit
+from scrimp.memory._planning.forms import Forms
+from scrimp.memory._profile.costs import Costs
+from scrimp.memory._profile.trace import Sink, Trace
+
+_TAPE_BYTES_PER_OP = 2048
+
+
+class Context(NamedTuple):
+    """What the steps of one model share."""
+
+    device: torch.device
+    costs: Costs
+    forms: Forms
+    names: Mapping[int, str]
+    """Of the modules, by identity."""
+    reserve: int
+    """The memory that offloaded weights take while they travel."""
+    new_gradient_bytes: int
+    """Of the parameters that had no gradient when the model was last looked at."""
+
+
+class StartState(NamedTuple):
+    """What can differ between two steps with the same trace, and so needs another schedule."""
+
+    new_gradients: tuple[bool, ...]
+    """For each sink, whether it has no gradient yet, and so keeps the one that it gets."""
+    pinned: frozenset[int] = frozenset()
+    """The values that the program holds during the backward, which can use them too."""
+    held_elsewhere: int = 0
+    """The bytes that it holds besides."""
+
+
+class Remains(NamedTuple):
+    """What is really there when a backward starts, for planning that backward alone."""
+
+    forms: Sequence[int]
+    replayable: Sequence[bool]
+    uses: Sequence[list[int]]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What one step does with each value, and when. csrc/planner/problem.h makes it."""
+
+    planner: "Planner"
+    start: StartState
+    budget: int
+    peak: int
+    seconds: float
+    """That it adds to a plain step."""
+    window: int
+    """The bytes that may be on their way out or back."""
+    forms: Sequence[int]
+    """For each value, how the forward leaves it: ABSENT, RAW, PACKED, SWAPPED or LOSSY."""
+    timeline: Sequence[tuple[int, int, int]]
+    """Each action of the whole step, with its target and the memory in use."""
+    stages: Sequence[tuple[int, int, int]]
+    """For each: the bytes live at its start, what it adds, and the node that adds the most."""
+    forward_live: Sequence[int]
+    """The memory in use during each op of the forward."""
+    backward: Sequence[tuple[int, int]]
+    """The actions of the backward, with their targets."""
+    stage_ends: Sequence[int]
+    """For each stage, how many of those have to have run."""
+    swapped_loads: Sequence[int]
+    keeps_everything: bool
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.budget
+
+    @cached_property
+    def needed(self) -> frozenset[int]:
+        """The values that the forward has to leave in some form."""
+        return frozenset(index for index, form in enumerate(self.forms) if form >= RAW)
+
+    @cached_property
+    def conversions(self) -> Sequence[tuple[int, int]]:
+        """The values to store in a smaller form, each after the op at which it is released."""
+        released = self.planner.trace.released
+        return sorted((released[i], i) for i, form in enumerate(self.forms) if form > RAW)
+
+
+class Planner:
+    """Finds schedules for one trace.
+
+    It owns what backwards have shown since the trace was made, which later schedules allow for.
+    A backward calls `observe_program` as it starts, and `observe_run` once it has a schedule.
+    """
+
+    def __init__(self, trace: Trace, context: Context) -> None:
+        self.trace, self.context = trace, context
+        self.fixed_bytes = trace.copied_state + context.reserve
+        self.overwritten = frozenset(value.overwrites for value in trace.values)
+        self.saved_counts = [count for _, _, count in trace.saves]
+        self.has_run = False
+        self._pinned, self._held_elsewhere, self._non_masks = frozenset[int](), 0, set[int]()
+
+    def start_state(self) -> StartState:
+        """Of a step that begins now, if the program holds what it held the last time."""
+        new_gradients = tuple(map(_keeps_new_gradient, self.trace.sinks))
+        return StartState(new_gradients, self._pinned, self._held_elsewhere)
+
+    def observe_program(self, start: StartState, changed: set[int]) -> bool:
+        """Notes what the program holds, and what it has changed. False if it holds more now."""
+        is_foreseen = start.pinned <= self._pinned and start.held_elsewhere <= self._held_elsewhere
+        self._pinned = self._pinned - changed | start.pinned
+        self._held_elsewhere = start.held_elsewhere
+        return is_foreseen
+
+    def observe_run(self, non_masks: set[int]) -> None:
+        self.has_run = True
+        self.observe_non_masks(non_masks)
+
+    def observe_non_masks(self, indices: set[int]) -> None:
+        """Notes values that looked like masks, and could not be packed."""
+        self._non_masks |= indices
+
+    def problem(self, start: StartState, remains: Remains | None = None) -> Problem:
+        """The trace with its costs as they are known now."""
+        trace, (device, costs, forms, _, reserve, _) = self.trace, self.context
+        sizes = [
+            forms.sizes(value, trace.roundings.get(index), can_pack=index not in self._non_masks)
+            for index, value in enumerate(trace.values)
+        ]
+        guesses = list(map(costs.uncertainty, trace.nodes))
+        tape_bytes = _TAPE_BYTES_PER_OP * len(trace.ops) if device.type == "cpu" else 0
+        return Problem(
+            trace, start, remains, sizes, guesses, forms.rates, reserve, tape_bytes, self.has_run
+        )
+
+    def safest(self, start: StartState, limit: Limit, remains: Remains) -> Schedule | None:
+        """From a quick search, if one fits with every guessed cost allowed in full."""
+        fields = self.problem(start, remains).safest(limit, Effort.GREEDY)
+        return None if fields is None else Schedule(self, start, **fields)
+
+    def fastest(
+        self, start: StartState, limit: Limit, effort: Effort, remains: Remains | None = None
+    ) -> Schedule:
+        """The fastest that fits, or else the lowest."""
+        return Schedule(self, start, **self.problem(start, remains).fastest(limit, effort))
+
+    def lowest(self, start: StartState, budget: int) -> Schedule:
+        return Schedule(self, start, **self.problem(start).lowest(budget))
+
+
+def _keeps_new_gradient(sink: Sink) -> bool:
+    leaf = None if sink.leaf is None else sink.leaf()
+    return leaf is None or (leaf.grad is None and not is_offloaded(leaf))

@@ -1,0 +1,1 @@
+"""What happens to a tensor that autograd saves: it is guarded, packed, compressed or swapped."""
