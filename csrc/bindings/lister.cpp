@@ -68,6 +68,7 @@ struct Torch {
 struct Memory {
   uint8_t* data;
   int64_t size;
+  uint64_t shape_hash;  // The shape itself lasts only until Python runs again.
   dlpack::Type type;
   dlpack::Device device;
 };
@@ -80,14 +81,17 @@ std::optional<Memory> memory_of(const Torch& torch, py::handle tensor) {
     return {};
   }
   int64_t size = 1;
+  uint64_t shape_hash = 0;
   bool is_contiguous = true;
   for (int dim = view.dims - 1; dim >= 0; --dim) {
     is_contiguous &= view.shape[dim] == 1 || view.strides[dim] == size;
     size *= view.shape[dim];
+    shape_hash = (shape_hash + view.shape[dim] + 1) * 0x9e3779b97f4a7c15;
   }
-  if (size == 0) return Memory{nullptr, 0, view.type, view.device};
+  if (size == 0) return Memory{nullptr, 0, shape_hash, view.type, view.device};
   if (!is_contiguous || !view.data) return {};
-  return Memory{static_cast<uint8_t*>(view.data) + view.byte_offset, size, view.type, view.device};
+  uint8_t* const data = static_cast<uint8_t*>(view.data) + view.byte_offset;
+  return Memory{data, size, shape_hash, view.type, view.device};
 }
 
 std::optional<Format> float_format(dlpack::Type type) {
@@ -127,6 +131,7 @@ class Listing {
       const py::object tensor = find(state, names_[slot]);
       const auto array = array_on_device(tensor);
       if (!array || !holds_state(*array, format_, row.size)) return false;
+      if (is_float(format_) && array->shape_hash != weights->shape_hash) return false;
       row.state[slot] = array->data;
       row.uses[slot] = true;
       state_.append(tensor);

@@ -68,7 +68,7 @@ def outcomes(info, device):
     inputs = info.optim_inputs_func(device="cuda")
     errors = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     found = {"errors": [failure(check_error, info, case) for case in errors]}
-    for name in ("float32", "complex64"):
+    for name in ("float32", "complex64", "float64", "complex128"):
         dtype = getattr(torch, name)
         found[name] = [failure(check_configuration, info, i.kwargs, device, dtype) for i in inputs]
     return found

@@ -266,7 +266,7 @@ def test_a_capturable_step_reads_nothing_back(device):
         ({"state_bits": 2}, "Invalid state_bits: 2"),
         ({"state_bits": 8.0}, "Invalid state_bits: 8.0"),
         ({"max_grad_norm": 0}, "Invalid max_grad_norm: 0"),
-        ({"differentiable": True}, "use torch.optim"),
+        ({"differentiable": True, "state_bits": 8}, "rules out state_bits=8"),
         ({"max_grad_norm": 1.0, "step_in_backward": True}, "rules out step_in_backward"),
     ],
 )
@@ -281,6 +281,6 @@ def test_bad_options_are_refused_in_groups_too(options, message):
 
 def test_a_bad_parameter_in_a_later_group_stops_the_whole_step():
     good, bad = new_params(), new_params(dtype=torch.float64)
-    with pytest.raises(TypeError, match=r"parameter 5 has dtype torch\.float64"):
-        train(ours("SGD", [{"params": good}, {"params": bad}]), [0])
+    with pytest.raises(ValueError, match=r"parameter 5 is torch\.float64"):
+        train(ours("SGD", [{"params": good}, {"params": bad}], state_bits=8), [0])
     assert_equal(good, new_params())

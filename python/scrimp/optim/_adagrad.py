@@ -1,11 +1,12 @@
 import torch
+from torch import Tensor
+from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
 from scrimp._swap.port import Place
-from scrimp.optim import _state
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._optimizer import FusedOptimizer, options
-from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+from scrimp.optim._rule import Group, Number, Rule, Slot, State, chosen, require_non_negative
 
 
 class AdagradRule(Rule):
@@ -21,6 +22,22 @@ class AdagradRule(Rule):
 
     def own_hypers(self, group: Group) -> tuple[Number, ...]:
         return group["lr_decay"], group["eps"], group["momentum"]
+
+    def step_eagerly(self, group: Group, param: Tensor, gradient: Tensor, state: State) -> None:
+        settings = chosen(group, "lr_decay", "eps", "differentiable")
+        sums, steps = [state["sum"]], [state["step"]]
+        if group["momentum"] == 0:
+            adagrad([param], [gradient], sums, steps, foreach=False, **settings)
+            return
+        gradient = -gradient if group["maximize"] else gradient
+        if group["weight_decay"] != 0:
+            gradient = gradient + group["weight_decay"] * param.clone()
+        # torch's rule has no momentum, but at a rate of -1 it adds g / (√s + eps) to any tensor.
+        buffer = state["momentum_buffer"].mul_(group["momentum"])
+        settings |= {"lr": -1.0, "lr_decay": 0.0, "weight_decay": 0.0, "maximize": False}
+        adagrad([buffer], [gradient], sums, steps, foreach=False, **settings)
+        rate = group["lr"] / (1 + (state["step"].item() - 1) * group["lr_decay"])
+        param.sub_(buffer * (rate.reshape(()) if isinstance(rate, Tensor) else rate))
 
     def check_own(self, group: Group) -> None:
         for key in ("lr_decay", "initial_accumulator_value", "momentum"):
@@ -79,10 +96,8 @@ class Adagrad(FusedOptimizer):
                 if isinstance(value, torch.Tensor):
                     value.share_memory_()
 
-    @torch.no_grad()
     def _create_state(self, *, for_frozen: bool) -> None:
         """torch's Adagrad has its state from the start, and its users may count on that."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                if (for_frozen or param.requires_grad) and not param.is_meta:
-                    _state.complete(self.state[param], param, self.rule, group)
+        for number, (param, group) in enumerate(self._members()):
+            if (for_frozen or param.requires_grad) and not param.is_meta:
+                self._complete(self.state[param], param, group, number)

@@ -1,11 +1,21 @@
 from typing import Any
 
 from torch import Tensor
+from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
 from scrimp._swap.port import Place
 from scrimp.optim._optimizer import FusedOptimizer, options
-from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+from scrimp.optim._rule import (
+    Group,
+    Number,
+    Rule,
+    Slot,
+    State,
+    as_lists,
+    chosen,
+    require_non_negative,
+)
 
 
 class AdamRule(Rule):
@@ -23,6 +33,13 @@ class AdamRule(Rule):
 
     def own_hypers(self, group: Group) -> tuple[Number, ...]:
         return *group["betas"], group["eps"], bool(group["amsgrad"])
+
+    def step_eagerly(self, group: Group, param: Tensor, gradient: Tensor, state: State) -> None:
+        mean, square, peak, step = as_lists(state, *(slot.name for slot in self.slots), "step")
+        settings = chosen(group, "eps", "amsgrad", "differentiable", "decoupled_weight_decay")
+        settings["beta1"], settings["beta2"] = group["betas"]
+        settings["capturable"] = group["capturable"] and param.is_cuda
+        adam([param], [gradient], mean, square, peak, step, foreach=False, **settings)
 
     def decouples_decay(self, group: Group) -> bool:
         return bool(group["decoupled_weight_decay"])

@@ -1,5 +1,6 @@
 """Loads and exports optimizer state, checking all of it before anything changes."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp._swap.snapshot import with_plain_tensors
-from scrimp.optim import _shards, _state
+from scrimp.optim import _eager, _edits, _shards, _state
 from scrimp.optim._rule import STATE_BITS, Group, GroupRules, Rule
-from scrimp.optim._state import State
+from scrimp.optim._state import DESCRIPTIONS, State
 
 StateDict = dict[str, Any]
 
@@ -25,10 +26,10 @@ _KEPT_ON_LOAD = (
     "foreach",
     "fused",
     "capturable",
+    "differentiable",
     "codec",
 )
 _EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward", "offload")
-_DESCRIPTIONS = ("bits", "shape", "order")
 
 
 def load(
@@ -72,6 +73,15 @@ def merged_groups(live_groups: list[Group], saved: StateDict, rule: GroupRules) 
         raise ValueError(
             f"this is not an optimizer's state_dict(): its keys begin {list(saved)[:4]}"
         )
+    if not (
+        isinstance(saved["state"], Mapping)
+        and isinstance(saved["param_groups"], list | tuple)
+        and all(isinstance(g, Mapping) and "params" in g for g in saved["param_groups"])
+    ):
+        raise ValueError(
+            'the checkpoint is damaged: "state" must be a dict, and "param_groups" a list of dicts '
+            'with "params"; load another'
+        )
     for group in saved["param_groups"]:
         require_readable_version(group.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     sizes = [[len(g["params"]) for g in groups] for groups in (saved["param_groups"], live_groups)]
@@ -94,7 +104,14 @@ def merged_groups(live_groups: list[Group], saved: StateDict, rule: GroupRules) 
             # Clipping is often added on resuming, after a run without it has diverged.
             kept["max_grad_norm"] = live["max_grad_norm"]
         merged.append(live | group | kept | dict(rule.fixed_options))
-        rule.check(merged[-1])
+        try:
+            rule.check(merged[-1])
+        except TypeError as error:
+            options = {key: value for key, value in group.items() if key != "params"}
+            raise ValueError(
+                f"the checkpoint has an option of the wrong type among {options} ({error}); "
+                "correct it, or load another"
+            ) from None
     return merged
 
 
@@ -107,8 +124,10 @@ def by_number(states: Mapping[Any, State]) -> dict[Any, State]:
         return old | {key: merged(old.get(key), value) for key, value in new.items()}
 
     twins = {str(key): key for key in states if isinstance(key, int)}
-    kept = (key for key in states if key not in twins)
-    return {key: merged(states[key], states.get(str(key), {})) for key in kept}
+    kept = {key: state for key, state in states.items() if key not in twins}
+    return kept | {
+        n: merged(states[n], states[text]) for text, n in twins.items() if text in states
+    }
 
 
 def saved_states(
@@ -132,27 +151,46 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
             "the checkpoint is one rank's part of a ShardedOptimizer; use its full_state_dict()"
         )
     entries = list(saved_states(groups, saved))
+    # Our rules differ in their groups' options, so in a checkpoint of ours a key that the rule
+    # does not know is one that the user has added.
+    is_ours = all("format_version" in group for group in saved["param_groups"])
+    known = {"step", *DESCRIPTIONS, *(slot.name for slot in rule.slots)}
     for number, param, _, state in entries:
-        _check_state(state, param, rule, f"the checkpoint's state for parameter {number}")
-    return {
-        param: _state.converted(state, param, rule, group, group["state_bits"])
-        for _, param, group, state in entries
-    }
+        name = f"the checkpoint's state for parameter {number}"
+        if not isinstance(state, Mapping):
+            raise ValueError(f"{name} is a {type(state).__name__}, but must be a dict")
+        if not is_ours and (strays := sorted(state.keys() - known)):
+            raise ValueError(f"{name} has {strays}, so it is for another rule than {rule.name}")
+        _check_state(state, param, rule, name)
+    restored = {}
+    for _, param, group, state in entries:
+        restored[param] = _copied(state, param, rule, group, group["state_bits"])
+        for key in (key for key in state if key not in known):
+            value = state[key]
+            is_tensor = isinstance(value, Tensor)
+            restored[param][key] = (
+                value.to(param.device, copy=True) if is_tensor else copy.deepcopy(value)
+            )
+    return restored
+
+
+def _copied(state: State, param: Tensor, rule: Rule, group: Group, bits: int) -> State:
+    if _eager.is_eager(param, group):
+        return _eager.copied(state, param, rule, group)
+    return _state.converted(state, param, rule, group, bits)
 
 
 def _check_state(state: State, param: Tensor, rule: Rule, name: str) -> None:
-    strays = state.keys() - {"step", *_DESCRIPTIONS, *(slot.name for slot in rule.slots)}
-    if strays:
-        raise ValueError(f"{name} has {sorted(strays)}, so it is for another rule than {rule.name}")
+    bits, step = state.get("bits", 32), state.get("step", 0)
+    if not _edits.is_count(step):
+        step = step.tolist() if isinstance(step, Tensor) else step
+        raise ValueError(f"{name} has step {step!r}, but must have one count from 0 up")
     needed = {slot.name for slot in rule.slots if not slot.optional}
     missing = [key for key in sorted(needed and {"step", *needed}) if state.get(key) is None]
     if missing:
         raise ValueError(f"{name} lacks {missing}, so it is cut or for another rule")
-    bits, step = state.get("bits", 32), torch.as_tensor(state.get("step", 0))
     if bits not in STATE_BITS:
         raise ValueError(f"{name} has {bits!r} bits, but must have 32, 16, 8 or 4")
-    if step.dim() != 0 or not step >= 0:
-        raise ValueError(f"{name} has step {step.tolist()}, but must have one count from 0 up")
 
     shape, local_shape = tuple(param.shape), tuple(_shards.local(param).shape)
     if _state.is_packed(bits):
@@ -196,10 +234,13 @@ def export(groups: list[Group], saved: StateDict, rule: Rule) -> StateDict:
     names = [name for group in saved["param_groups"] for name in group["params"]]
     states = {}
     for number, param, group, state in saved_states(groups, saved):
-        plain = _state.converted(state, param, rule, group, 32) | {
-            "step": state["step"].to("cpu").clone()
-        }
-        states[names[number]] = {k: v for k, v in plain.items() if k not in _DESCRIPTIONS}
-    dropped = (*_EXTRAS, "format_version")
-    plain_groups = [{k: v for k, v in g.items() if k not in dropped} for g in saved["param_groups"]]
-    return {"state": with_plain_tensors(states), "param_groups": plain_groups}
+        plain = _copied(state, param, rule, group, 32)
+        plain["step"] = plain["step"].cpu()
+        states[names[number]] = {k: v for k, v in plain.items() if k not in DESCRIPTIONS}
+    return {"state": with_plain_tensors(states), "param_groups": plain_groups(saved)}
+
+
+def plain_groups(saved: StateDict) -> list[Group]:
+    """A checkpoint's groups, without the options that torch's optimizers do not know."""
+    dropped = (*_EXTRAS, "format_version", "exchange")
+    return [{k: v for k, v in g.items() if k not in dropped} for g in saved["param_groups"]]

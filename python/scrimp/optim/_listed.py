@@ -14,9 +14,9 @@ from torch import Tensor
 
 from scrimp import _ops
 from scrimp._C import Lister
-from scrimp._torch_private import has_dispatch_mode
+from scrimp._torch_private import has_dispatch_mode, version
 from scrimp.optim._rule import STATE_BITS, Group, Rule
-from scrimp.optim._state import State
+from scrimp.optim._state import State, is_packed
 
 
 def lister_for(states: Mapping[Tensor, State]) -> Lister | None:
@@ -28,6 +28,15 @@ def lister_for(states: Mapping[Tensor, State]) -> Lister | None:
     if type(states) not in (dict, defaultdict):
         return None
     return Lister(cast(dict[Tensor, State], states))
+
+
+def _may_be_edited(state: list[Tensor], slot_count: int) -> bool:
+    """`_edits.is_edited` for a list that holds each parameter's arrays and then its counter."""
+    stride = slot_count + 1
+    try:
+        return any(any(map(version, state[slot::stride])) for slot in range(slot_count))
+    except RuntimeError:  # Tensors made in inference mode have no version.
+        return True
 
 
 @dataclass
@@ -47,14 +56,19 @@ class ListedBatch:
         bits = group["state_bits"]
         if group["offload"] is not None or type(bits) is not int or bits not in STATE_BITS:
             return None
+        if group["differentiable"]:
+            return None
         call = rule.call(group)
         names: list[str | None] = [None] * len(call.state)
-        for slot in rule.active_slots(group):
+        slots = rule.active_slots(group)
+        for slot in slots:
             names[slot.position] = slot.name
         listing = lister.list(group["params"], first_key, names, bits)
         if listing is None:
             return None
         table, call.weights, gradients, state = listing
+        if is_packed(bits) and _may_be_edited(state, len(slots)):
+            return None
         return cls(group, call, table, gradients, state)
 
     def run(

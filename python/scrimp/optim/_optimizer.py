@@ -11,12 +11,11 @@ from torch.optim.optimizer import ParamsT
 
 from scrimp._hooks import release_gradients
 from scrimp._swap.snapshot import with_plain_tensors
-from scrimp.optim import _checkpoint
+from scrimp.optim import _checkpoint, _eager, _edits, _state
 from scrimp.optim._backward import BackwardStepper
 from scrimp.optim._batch import gather, gradient_norm
 from scrimp.optim._checkpoint import StateDict
-from scrimp.optim._rule import Group, Rule
-from scrimp.optim._state import checked_place, store_for
+from scrimp.optim._rule import Group, Rule, State
 
 
 class FusedOptimizer(Optimizer):
@@ -44,7 +43,7 @@ class FusedOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self.rule.check(defaults)
-        defaults["offload"] = checked_place(defaults)
+        defaults["offload"] = _state.checked_place(defaults)
         self._backward = BackwardStepper(self)
         super().__init__(params, defaults)
 
@@ -52,7 +51,7 @@ class FusedOptimizer(Optimizer):
         super().__setstate__(state)
         if "_backward" not in vars(self):
             self._backward = BackwardStepper(self)
-        self._backward.watch_new_parameters()
+        self._backward.follow_groups()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -67,14 +66,14 @@ class FusedOptimizer(Optimizer):
         """Adds a group, unless one of its options is invalid."""
         if isinstance(param_group, dict):
             self.rule.check(self.defaults | param_group)
-            param_group["offload"] = checked_place(self.defaults | param_group)
+            param_group["offload"] = _state.checked_place(self.defaults | param_group)
         super().add_param_group(param_group)
         for param in param_group["params"][:1]:
-            store_for(param_group, param.device)  # Warns now if it saves nothing.
+            _state.store_for(param_group, param.device)  # Warns now if it saves nothing.
         release_gradients(param_group["params"])
         # In the groups, because distributed checkpoint drops any other key of a state dict.
         param_group["format_version"] = _checkpoint.FORMAT_VERSION
-        self._backward.watch_new_parameters()
+        self._backward.follow_groups()
 
     # The step is one fused op already: tracing it would only add guards and recompilations.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -96,7 +95,7 @@ class FusedOptimizer(Optimizer):
             self.grad_norm = None if norm is None else norm.float()
             for batch in batches:
                 batch.run(norm, loss_scale, found_inf)
-        self._backward.watch_new_parameters()
+        self._backward.follow_groups()
         return loss
 
     @contextmanager
@@ -108,14 +107,49 @@ class FusedOptimizer(Optimizer):
         finally:
             self._backward.is_paused = was_paused
 
+    @torch.no_grad()
+    def unpack_state(self, param: Tensor) -> State:
+        """`state[param]` with fp32 values in the parameter's shape, to read or to edit in any way.
+
+        At 8 and 4 bits the arrays are otherwise packed bytes. The next step packs them again.
+        """
+        for number, (member, group) in enumerate(self._members()):
+            if member is param:
+                state: State = self.state[param]
+                if state.get("bits", 32) != 32 or (state and self._needs_repair(state, param)):
+                    self._complete(state, param, group | {"state_bits": 32}, number)
+                return state
+        raise ValueError(
+            f"this tensor of shape {tuple(param.shape)} is in none of the optimizer's groups; pass "
+            "one of its parameters"
+        )
+
     def state_dict(self) -> StateDict:
         """As torch's. Offloaded state is copied to the CPU or, from a directory, mapped."""
+
+        def repair(_: Optimizer) -> None:
+            members = self._members()
+            for number, (param, group) in enumerate(members):
+                if (state := self.state.get(param)) and self._needs_repair(state, param):
+                    self._complete(state, param, group, number)
+            # torch cannot number the state of a parameter that has left the groups.
+            listed = {id(param) for param, _ in members}
+            for key in list(self.state):
+                if isinstance(key, Tensor) and id(key) not in listed:
+                    left_out[key] = self.state.pop(key)
 
         def copy_offloaded(_: Optimizer, saved: StateDict) -> StateDict:
             return saved | {"state": with_plain_tensors(saved["state"])}
 
-        with self.register_state_dict_post_hook(copy_offloaded, prepend=True):
-            return super().state_dict()
+        left_out: dict[Tensor, State] = {}
+        try:
+            with (
+                self.register_state_dict_pre_hook(repair),
+                self.register_state_dict_post_hook(copy_offloaded, prepend=True),
+            ):
+                return super().state_dict()
+        finally:
+            self.state.update(left_out)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads our checkpoint or torch's, converting it to this optimizer's `state_bits`.
@@ -131,6 +165,17 @@ class FusedOptimizer(Optimizer):
     def export_state_dict(self) -> StateDict:
         """A checkpoint for the torch.optim class of the same name, with fp32 state."""
         return _checkpoint.export(self.param_groups, self.state_dict(), self.rule)
+
+    def _members(self) -> list[tuple[Tensor, Group]]:
+        return [(param, group) for group in self.param_groups for param in group["params"]]
+
+    def _needs_repair(self, state: State, param: Tensor) -> bool:
+        return _edits.needs_repair(state, param, self.rule)
+
+    @torch.no_grad()
+    def _complete(self, state: State, param: Tensor, group: Group, number: int) -> None:
+        complete = _eager.complete if _eager.is_eager(param, group) else _edits.complete
+        complete(state, param, self.rule, group, number)
 
 
 def options(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,19 @@
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.optim.rmsprop import rmsprop
 
 from scrimp._swap.port import Place
 from scrimp.optim._optimizer import FusedOptimizer, options
-from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+from scrimp.optim._rule import (
+    Group,
+    Number,
+    Rule,
+    Slot,
+    State,
+    as_lists,
+    chosen,
+    require_non_negative,
+)
 
 
 class RmspropRule(Rule):
@@ -21,6 +32,12 @@ class RmspropRule(Rule):
 
     def own_hypers(self, group: Group) -> tuple[Number, ...]:
         return group["alpha"], group["eps"], group["momentum"], bool(group["centered"])
+
+    def step_eagerly(self, group: Group, param: Tensor, gradient: Tensor, state: State) -> None:
+        square, buffer, mean, step = as_lists(state, *(slot.name for slot in self.slots), "step")
+        settings = chosen(group, "alpha", "eps", "momentum", "centered", "differentiable")
+        settings["capturable"] = group["capturable"] and param.is_cuda
+        rmsprop([param], [gradient], square, mean, buffer, step, foreach=False, **settings)
 
     def check_own(self, group: Group) -> None:
         require_non_negative(group["eps"], "epsilon value")

@@ -11,9 +11,18 @@ from torch import Tensor
 from scrimp._ops import RuleCall
 
 Group = dict[str, Any]
+State = dict[str, Any]
 Number = float | Tensor
 
 STATE_BITS = (32, 16, 8, 4)
+
+# Each option, with the only value that it may then have.
+_RULED_OUT_BY_DIFFERENTIABLE = (
+    ("state_bits", 32),
+    ("max_grad_norm", None),
+    ("step_in_backward", False),
+    ("offload", None),
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class Rule(GroupRules):
     def check_own(self, group: Group) -> None:
         """Raises torch's errors for the rule's own options."""
 
+    @abstractmethod
+    def step_eagerly(self, group: Group, param: Tensor, gradient: Tensor, state: State) -> None:
+        """One step in torch's own ops, on complete state of the parameter's dtype."""
+
     def decouples_decay(self, group: Group) -> bool:
         return False
 
@@ -86,19 +99,36 @@ class Rule(GroupRules):
             raise RuntimeError("`fused` does not support `differentiable`")
         if group.get("fused") and group["foreach"]:
             raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-        if group["differentiable"]:
-            raise ValueError(
-                "differentiable=True needs a step that autograd can follow; use torch.optim for it"
-            )
-        bits, max_norm = group["state_bits"], group["max_grad_norm"]
+        bits = group["state_bits"]
         if not isinstance(bits, int) or bits not in STATE_BITS:
             raise ValueError(f"Invalid state_bits: {bits!r}; choose 32, 16, 8 or 4")
-        check_max_grad_norm(max_norm)
+        check_max_grad_norm(group["max_grad_norm"])
+        self.check_combinations(group)
+
+    def check_combinations(self, group: Group) -> None:
+        """Raises for options that rule each other out. It reads no tensor."""
+        for option, plain in _RULED_OUT_BY_DIFFERENTIABLE if group["differentiable"] else ():
+            if group[option] != plain:
+                raise ValueError(
+                    f"differentiable=True needs a step that autograd can follow, which rules out "
+                    f"{option}={group[option]!r}; drop one of them"
+                )
+        max_norm = group["max_grad_norm"]
         if max_norm is not None and group["step_in_backward"]:
             raise ValueError(
                 f"max_grad_norm={max_norm} needs every gradient before the first step, so it rules "
                 "out step_in_backward=True; drop one of them"
             )
+
+
+def as_lists(state: State, *keys: str) -> list[list[Tensor]]:
+    """Arguments for torch's functional optimizers, which take a list for each kind of state."""
+    return [[] if state.get(key) is None else [state[key]] for key in keys]
+
+
+def chosen(group: Group, *keys: str) -> dict[str, Any]:
+    """Those options, and the ones that all of torch's functional optimizers take."""
+    return {key: group[key] for key in ("lr", "weight_decay", "maximize", *keys)}
 
 
 def check_max_grad_norm(value: object) -> None:

@@ -1,8 +1,10 @@
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
 
 from scrimp._swap.port import Place
 from scrimp.optim._optimizer import FusedOptimizer, options
-from scrimp.optim._rule import Group, Number, Rule, Slot, require_non_negative
+from scrimp.optim._rule import Group, Number, Rule, Slot, State, chosen, require_non_negative
 
 
 class SgdRule(Rule):
@@ -15,6 +17,15 @@ class SgdRule(Rule):
 
     def own_hypers(self, group: Group) -> tuple[Number, ...]:
         return group["momentum"], group["dampening"], bool(group["nesterov"])
+
+    def step_eagerly(self, group: Group, param: Tensor, gradient: Tensor, state: State) -> None:
+        # Given None, torch starts the buffer as the undamped gradient, and puts it in the list.
+        buffers = [state["momentum_buffer"] if group["momentum"] and state["step"] > 0 else None]
+        settings = chosen(group, "momentum", "dampening", "nesterov")
+        sgd([param], [gradient], buffers, foreach=False, **settings)
+        if buffers[0] is not None:
+            state["momentum_buffer"] = buffers[0]
+        state["step"] += 1
 
     def check_own(self, group: Group) -> None:
         require_non_negative(group["momentum"], "momentum value")

@@ -5,8 +5,6 @@ arrays and "step" stand "bits" unless it is 32, "shape" if packed, and "order" i
 not lie in the usual order.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,11 +15,12 @@ from scrimp._swap.port import SMALLEST_SWAPPED, as_place, require_usable, saves_
 from scrimp._swap.tensor import is_offloaded, offloaded, repeated
 from scrimp.optim import _shards
 from scrimp.optim._rule import Group, Rule, Slot
-
-State = dict[str, Any]
+from scrimp.optim._rule import State as State
 
 WINDOW = 1 << 20
 """The most elements of offloaded state that one call of the kernel takes."""
+
+DESCRIPTIONS = ("bits", "shape", "order")
 
 _SCALE_BYTES_PER_BLOCK = 16
 _MOST_DIMS = 64
@@ -79,9 +78,11 @@ def placed(flat: Tensor, group: Group) -> Tensor:
 
 
 def is_misplaced(array: Tensor, group: Group) -> bool:
-    """Whether it should be offloaded and is not, as after unpickling."""
+    """Whether it is offloaded against the group's wish, or resident against it."""
     array = _shards.local(array)
-    return not is_offloaded(array) and bool(_store_for_array(group, array.nbytes, array.device))
+    if is_offloaded(array):
+        return group["offload"] is None
+    return bool(_store_for_array(group, array.nbytes, array.device))
 
 
 def new_flat(slot: Slot, group: Group, size: int, device: torch.device) -> Tensor:
@@ -130,23 +131,33 @@ def kernel_view(array: Tensor, param: Tensor, bits: int, order: Order) -> Tensor
     return ordered(array, order)
 
 
-def _stored(flat: Tensor, param: Tensor, bits: int, order: Order) -> Tensor:
+def stored(flat: Tensor, param: Tensor, bits: int, order: Order) -> Tensor:
     """The reverse of `kernel_view`."""
     if not is_packed(bits):
         shard = unflatten_like(flat, _shards.local(param), order)
         if param.is_complex() and bits == 32:
             shard = torch.view_as_complex(shard)
         return _shards.spread_like(shard, param)
-    if not _shards.is_dtensor(param):
-        return flat
-    padding = flat_length(_shards.largest_shard(param), bits) - flat.numel()
-    return _shards.spread_bytes(torch.nn.functional.pad(flat, (0, padding)), param)
+    if _shards.is_dtensor(param):
+        padding = flat_length(_shards.largest_shard(param), bits) - flat.numel()
+        flat = _shards.spread_bytes(torch.nn.functional.pad(flat, (0, padding)), param)
+    # An alias whose version counter is zero, by which _edits.py knows that nobody has edited it.
+    return flat.data
 
 
-def _without_arrays(param: Tensor, bits: int, order: Order, step: float | Tensor) -> State:
+def stored_dtype(param: Tensor, bits: int) -> torch.dtype:
+    return torch.complex64 if param.is_complex() and bits == 32 else flat_dtype(bits)
+
+
+def new_counter(param: Tensor, step: float | Tensor) -> Tensor:
     # On the device, so that a step can be skipped or captured without the host knowing.
     counter = torch.zeros((), dtype=torch.float32, device=param.device)
-    state: State = {"step": counter.add_(step.to(counter) if isinstance(step, Tensor) else step)}
+    return counter.add_(step.detach().reshape(()).to(counter) if isinstance(step, Tensor) else step)
+
+
+def described(param: Tensor, bits: int, order: Order) -> State:
+    """The keys that say how the arrays are to be read."""
+    state: State = {}
     if bits != 32:
         state["bits"] = bits
     if is_packed(bits):
@@ -156,53 +167,52 @@ def _without_arrays(param: Tensor, bits: int, order: Order, step: float | Tensor
     return state
 
 
+def present_slots(state: State, rule: Rule) -> list[Slot]:
+    return [slot for slot in rule.slots if state.get(slot.name) is not None]
+
+
+def count_of(state: State, rule: Rule) -> float | Tensor:
+    """torch's SGD counts nothing: all that matters to it is whether its buffer has begun."""
+    step: float | Tensor | None = state.get("step")
+    return float(bool(present_slots(state, rule))) if step is None else step
+
+
+def _flat_at(bits: int, slot: Slot, state: State, param: Tensor, order: Order) -> Tensor:
+    """A flat copy of one array at `bits`. Beside packed arrays, a user may have put a float one."""
+    array = state[slot.name].detach()
+    array = array if array.layout == torch.strided else array.to_dense()
+    old_bits = state["bits"] if array.dtype == torch.uint8 else 32
+    flat = kernel_view(array, param, old_bits, order).to(param.device).reshape(-1)
+    flat = flat.to(flat_dtype(old_bits)).contiguous()
+    return convert_flat(flat, old_bits, bits, local_size(param), slot.signed)
+
+
 def converted(state: State, param: Tensor, rule: Rule, group: Group, bits: int) -> State:
     """A copy of our state or torch's, at `bits` and where the group keeps its state."""
-    old_bits = state.get("bits", 32)
+    slots = present_slots(state, rule)
     # Packed elements cannot be reordered without rounding them again.
-    order = order_of(state, param) if is_packed(old_bits) else memory_order(_shards.local(param))
-    slots = [slot for slot in rule.slots if state.get(slot.name) is not None]
-    # torch's SGD counts nothing: all that matters to it is whether the buffer has begun.
-    result = _without_arrays(param, bits, order, state.get("step", float(bool(slots))))
+    has_packed = any(state[slot.name].dtype == torch.uint8 for slot in slots)
+    order = order_of(state, param) if has_packed else memory_order(_shards.local(param))
+    result = {"step": new_counter(param, count_of(state, rule)), **described(param, bits, order)}
     for slot in slots:
-        array = state[slot.name].detach()
-        array = array.to_dense() if array.is_sparse else array
-        flat = kernel_view(array, param, old_bits, order).to(param.device).reshape(-1)
-        flat_bits = old_bits if is_packed(old_bits) else 32
-        flat = flat.to(flat_dtype(flat_bits)).contiguous()
-        flat = convert_flat(flat, flat_bits, bits, local_size(param), slot.signed)
-        result[slot.name] = _stored(placed(flat, group), param, bits, order)
+        flat = _flat_at(bits, slot, state, param, order)
+        result[slot.name] = stored(placed(flat, group), param, bits, order)
     return result
 
 
-def _is_counter_for(step: object, param: Tensor) -> bool:
-    """Other code may have set it: ZeroRedundancyOptimizer, for one, moves it to the CPU."""
-    return (
-        type(step) is Tensor
-        and step.dtype is torch.float32
-        and step.get_device() == param.get_device()
-    )
+def like_param(slot: Slot, state: State, param: Tensor, *, copy: bool) -> Tensor:
+    """One array as torch's optimizers keep it: with the parameter's shape, dtype and device."""
+    array: Tensor = state[slot.name]
+    if array.dtype == torch.uint8 or array.shape != param.shape:
+        order = order_of(state, param)
+        array = stored(_flat_at(32, slot, state, param, order), param, 32, order)
+    array = array if array.layout == torch.strided else array.to_dense()
+    array = array.loaded() if is_offloaded(array) else array
+    return array.to(param.device, param.dtype, copy=copy)
 
 
-def complete(state: State, param: Tensor, rule: Rule, group: Group) -> None:
-    """Creates whatever state the group's options now need, at the width that they ask for."""
-    bits = group["state_bits"]
-    if not state:
-        state.update(_without_arrays(param, bits, memory_order(_shards.local(param)), 0.0))
-    elif (
-        state.get("bits", 32) != bits
-        or not _is_counter_for(state.get("step"), param)
-        or any(
-            is_misplaced(state[s.name], group) for s in rule.slots if state.get(s.name) is not None
-        )
-    ):
-        replacement = converted(state, param, rule, group, bits)
-        for key in ("bits", "shape", "order"):
-            state.pop(key, None)
-        state.update(replacement)
-    for slot in rule.active_slots(group):
-        if state.get(slot.name) is None:
-            flat = new_flat(slot, group, local_size(param), param.device)
-            state[slot.name] = _stored(flat, param, bits, order_of(state, param))
-            if slot.restarts_count:
-                state["step"].zero_()
+def replace(state: State, replacement: State) -> None:
+    """Changes the dict itself, which others may hold, and keeps any keys of the user's own."""
+    for key in DESCRIPTIONS:
+        state.pop(key, None)
+    state.update(replacement)
