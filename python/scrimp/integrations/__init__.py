@@ -7,12 +7,14 @@ into the optimizer's global one, saves a file for each rank, and takes a memory 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from scrimp.integrations._export import export_checkpoint
+
 if TYPE_CHECKING:
     from scrimp.integrations._accelerate import Accelerator
     from scrimp.integrations._lightning import LightningStrategy
     from scrimp.integrations._transformers import Trainer
 
-__all__ = ["Accelerator", "LightningStrategy", "Trainer"]
+__all__ = ["Accelerator", "LightningStrategy", "Trainer", "export_checkpoint"]
 
 _PACKAGES = {
     "Accelerator": "accelerate",

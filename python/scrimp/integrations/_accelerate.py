@@ -1,17 +1,20 @@
 """Hugging Face Accelerate."""
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import accelerate
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from scrimp import memory
-from scrimp.integrations import _glue, _rank_files
+from scrimp.distributed import ShardedOptimizer
+from scrimp.integrations import _clipping, _glue, _rank_files
 
 _SHARDING_OF_THEIR_OWN = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
 
@@ -24,8 +27,54 @@ def require_data_parallel(accelerator: accelerate.Accelerator) -> None:
         )
 
 
-def optimizer_stem(folder: str | os.PathLike[str], number: int = 0) -> str:
-    return os.path.join(folder, f"optimizer_{number}" if number else "optimizer")
+class _Flusher:
+    """Applies an update in flight wherever a loop that is the user's own may be ending.
+
+    That is after the last batch of an epoch, and when the weights are evaluated or saved.
+    """
+
+    def __init__(self) -> None:
+        self._optimizers: list[Optimizer] = []
+        self._handles: list[RemovableHandle] = []
+        self.awaits_backward = False
+        """Whether a forward has saved the weights for a backward, so that they must not change."""
+        self._is_state_saved = False
+        """Whether a state dict holds the update, so that the weights that go with it must not."""
+
+    def watch_model(self, model: nn.Module) -> None:
+        def before_forward(wrapper: nn.Module, _: object) -> None:
+            if torch.is_grad_enabled():
+                self.awaits_backward = True
+            elif not wrapper.training:
+                self.flush_if_harmless()
+
+        for wrapper in _glue.wrappers_in([model]):
+            self._handles.append(wrapper.register_forward_pre_hook(before_forward))
+
+    def watch_optimizer(self, optimizer: ShardedOptimizer) -> None:
+        def after_step(*_: object) -> None:
+            self.awaits_backward = self._is_state_saved = False
+            if accelerate.state.GradientState().end_of_dataloader:
+                _glue.flush([optimizer])
+
+        def after_saving(*_: object) -> None:
+            self._is_state_saved = True
+
+        self._optimizers.append(optimizer)
+        self._handles.append(optimizer.register_step_post_hook(after_step))
+        self._handles.append(optimizer.register_state_dict_post_hook(after_saving))
+
+    def flush_if_harmless(self) -> None:
+        if not (self.awaits_backward or self._is_state_saved):
+            self.flush()
+
+    def flush(self) -> None:
+        _glue.flush(self._optimizers)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._optimizers = []
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -36,6 +85,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """
 
     def __init__(self, *args: Any, budget: int | str | None = None, **kwargs: Any) -> None:
+        self._flusher, self._watch = _Flusher(), _clipping.GradientWatch()
         super().__init__(*args, **kwargs)
         require_data_parallel(self)
         self.plans: list[memory.Plan] = []
@@ -50,6 +100,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._prepared_models.append(prepared)
             if self._budget is not None:
                 self.plans.append(memory.fit(model, self._budget))
+            self._flusher.watch_model(prepared)
             _glue.attach([prepared], self._inner_optimizers)
         return prepared
 
@@ -58,55 +109,85 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer):
             return super().prepare_optimizer(optimizer, device_placement)
         _glue.require_sharded(optimizer, self.num_processes)
+        _glue.refuse_loss_scaling(optimizer, self.scaler)
         # Ours keep their state where it belongs, which may be off the device.
-        is_ours = _glue.clips_in_its_step(optimizer)
-        prepared = super().prepare_optimizer(optimizer, False if is_ours else device_placement)
+        device_placement = False if _glue.is_ours(optimizer) else device_placement
+        prepared = super().prepare_optimizer(optimizer, device_placement)
         self._inner_optimizers.append(optimizer)
         _glue.attach(self._prepared_models, [optimizer])
+        if isinstance(optimizer, ShardedOptimizer):
+            self._flusher.watch_optimizer(optimizer)
+            self._watch.check_each_step(optimizer)
         return prepared
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """As Accelerate's, which `accumulate` uses. It holds back `step_in_backward` too."""
+        stepping = list(filter(_glue.steps_in_backward, self._inner_optimizers))
+        with super().no_sync(model), _glue.accumulating(stepping):
+            yield
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """As Accelerate's."""
+        super().backward(loss, **kwargs)
+        self._flusher.awaits_backward = False
+        # A scaler's search for infs would look like an edit.
+        if self.scaler is None:
+            self._watch.after_backward(self._inner_optimizers)
 
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         """Makes the next step clip. The norm that it returns is NaN until that step is taken."""
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        chosen = set(map(id, params))
-        owners = [
-            optimizer
-            for optimizer in self._inner_optimizers
-            if any(id(p) in chosen for group in optimizer.param_groups for p in group["params"])
-        ]
-        if not any(map(_glue.clips_in_its_step, owners)):
-            return super().clip_grad_norm_(params, max_norm, norm_type)
-        if norm_type != 2 or len(owners) > 1:
-            raise ValueError(
-                f"got norm_type={norm_type} over the parameters of {len(owners)} optimizers; "
-                "scrimp clips by the 2-norm, for one optimizer at a time"
-            )
-        return _glue.clip_next_step(owners[0], max_norm, params)
+        norm = _clipping.clip_next_step(self._inner_optimizers, params, max_norm, norm_type)
+        return super().clip_grad_norm_(params, max_norm, norm_type) if norm is None else norm
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         """Refused on several ranks, where the mean gradient is never whole."""
-        if self.num_processes > 1:
-            raise ValueError("this would clip each rank's own gradient; use clip_grad_norm_")
-        super().clip_grad_value_(parameters, clip_value)
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        _clipping.require_whole_gradients(self._inner_optimizers, params)
+        super().clip_grad_value_(params, clip_value)
+
+    def wait_for_everyone(self) -> None:
+        """As Accelerate's, after any update in flight has been applied."""
+        self._flusher.flush_if_harmless()
+        super().wait_for_everyone()
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """As Accelerate's. A model in eval mode first gets any update in flight."""
+        if not model.training:
+            self._flusher.flush_if_harmless()
+        return super().unwrap_model(model, *args, **kwargs)
+
+    def get_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """As Accelerate's, after any update in flight has been applied. `save_model` uses it."""
+        self._flusher.flush_if_harmless()
+        return super().get_state_dict(*args, **kwargs)
+
+    def end_training(self) -> None:
+        """As Accelerate's, after any update in flight has been applied."""
+        self._flusher.flush()
+        super().end_training()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """As Accelerate's, with a file for each rank's part of the optimizer. Call it on all."""
+        self._flusher.flush_if_harmless()
         with ExitStack() as stack:
             for optimizer in self._inner_optimizers:
                 stack.enter_context(_rank_files.saving_a_note(optimizer))
             folder = super().save_state(*args, **kwargs)
         for number, optimizer in enumerate(self._inner_optimizers):
-            _rank_files.write(optimizer, optimizer_stem(os.path.abspath(folder), number))
+            _rank_files.write(optimizer, _rank_files.stem_in(os.path.abspath(folder), number))
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """As Accelerate's. It also takes a checkpoint of plain Accelerate's."""
+        self._flusher.flush()
         folders: list[str] = []
 
         def stem(number: int) -> str:
-            return optimizer_stem(folders[0], number)
+            return _rank_files.stem_in(folders[0], number)
 
         with ExitStack() as stack:
             stack.enter_context(self.register_load_state_pre_hook(lambda _, at: folders.append(at)))
@@ -115,6 +196,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().load_state(*args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
-        """As Accelerate's."""
+        """As Accelerate's, after any update in flight has been applied."""
+        self._flusher.flush()
+        self._flusher.remove()
         self.plans, self._prepared_models, self._inner_optimizers = [], [], []
         return super().free_memory(*objects)

@@ -1,8 +1,8 @@
 """What every trainer needs done to its optimizer."""
 
-import math
-import weakref
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +12,28 @@ from torch.optim import Optimizer
 
 from scrimp.distributed import ShardedOptimizer
 from scrimp.optim import FusedOptimizer
-from scrimp.optim._rule import Group
+
+
+def unwrapped(optimizer: Any) -> Optimizer:
+    """The optimizer inside Accelerate's or Lightning's wrappers."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    inner: Optimizer = optimizer
+    return inner
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def is_ours(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, ShardedOptimizer | FusedOptimizer)
+
+
+def wrappers_in(models: Iterable[nn.Module]) -> list[DistributedDataParallel]:
+    return [
+        m for model in models for m in model.modules() if isinstance(m, DistributedDataParallel)
+    ]
 
 
 def require_sharded(optimizer: Optimizer, world_size: int) -> None:
@@ -25,60 +46,53 @@ def require_sharded(optimizer: Optimizer, world_size: int) -> None:
 
 def attach(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
     """Silences each wrapper among `models` whose parameters a ShardedOptimizer trains."""
-    wrappers = [
-        m for model in models for m in model.modules() if isinstance(m, DistributedDataParallel)
-    ]
+    wrappers = wrappers_in(models)
     for optimizer in optimizers:
         if isinstance(optimizer, ShardedOptimizer):
-            trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            trained = set(map(id, params_of(optimizer)))
             for wrapper in wrappers:
                 if any(id(param) in trained for param in wrapper.parameters()):
                     optimizer.attach(wrapper)
 
 
-def clips_in_its_step(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, ShardedOptimizer | FusedOptimizer)
+def flush(optimizers: Iterable[Optimizer]) -> None:
+    """Applies the updates that double buffering still has on their way."""
+    for optimizer in optimizers:
+        if isinstance(optimizer, ShardedOptimizer):
+            with torch.inference_mode(False):
+                optimizer.flush()
 
 
-def clip_next_step(
-    optimizer: Optimizer, limit: float, params: Iterable[Tensor] | None = None
-) -> Tensor:
-    """Returns the norm before clipping, which is NaN until that step has been taken."""
-    groups = optimizer.param_groups
-    if params is not None:
-        chosen = set(map(id, params))
-        groups = [g for g in groups if any(id(param) in chosen for param in g["params"])]
-        if any(p.requires_grad and id(p) not in chosen for g in groups for p in g["params"]):
-            raise ValueError(
-                "these parameters are part of a group of the optimizer's, and clipping goes by "
-                "whole groups; give them a group of their own"
-            )
-    if optimizer not in _clippings:
-        _clippings[optimizer] = _Clipping()
-        optimizer.register_step_post_hook(_clippings[optimizer].finish)
-    return _clippings[optimizer].begin(groups, limit)
+def flush_after_error(optimizers: Iterable[Optimizer]) -> None:
+    """Only warns if that fails, as it may when a rank has died, so that the first error shows."""
+    try:
+        flush(optimizers)
+    except Exception as error:
+        warnings.warn(f"the weights lack the last update, which failed: {error}", stacklevel=2)
 
 
-class _Clipping:
-    """Sets `max_grad_norm` for one step."""
-
-    def __init__(self) -> None:
-        self._former: list[tuple[Group, float | None]] = []
-        self._norm = torch.tensor(math.nan)
-
-    def begin(self, groups: list[Group], limit: float) -> Tensor:
-        for group in groups:
-            self._former.append((group, group["max_grad_norm"]))
-            group["max_grad_norm"] = float(limit)
-        return self._norm
-
-    def finish(self, optimizer: Any, *_: object) -> None:
-        while self._former:
-            group, limit = self._former.pop()
-            group["max_grad_norm"] = limit
-        if optimizer.grad_norm is not None:
-            self._norm.data = optimizer.grad_norm
-        self._norm = torch.tensor(math.nan)
+def steps_in_backward(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, FusedOptimizer) and any(
+        group["step_in_backward"] for group in optimizer.param_groups
+    )
 
 
-_clippings: weakref.WeakKeyDictionary[Optimizer, _Clipping] = weakref.WeakKeyDictionary()
+def refuse_loss_scaling(optimizer: Optimizer, scaler: Any) -> None:
+    """The optimizer itself would notice only after it had applied scaled gradients."""
+    if scaler is not None and scaler.is_enabled() and steps_in_backward(optimizer):
+        raise ValueError(
+            "step_in_backward=True would apply gradients that fp16's loss scale has multiplied; "
+            "drop the option, or use bf16"
+        )
+
+
+@contextmanager
+def accumulating(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Backwards inside this block only add to `p.grad`, for optimizers that act in the backward."""
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            if isinstance(optimizer, FusedOptimizer):
+                stack.enter_context(optimizer.accumulate())
+            elif isinstance(optimizer, ShardedOptimizer):
+                stack.enter_context(optimizer.no_sync())
+        yield

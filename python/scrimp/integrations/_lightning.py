@@ -2,25 +2,74 @@
 
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scrimp import memory
 from scrimp.distributed import ShardedOptimizer
-from scrimp.integrations import _glue, _rank_files
+from scrimp.integrations import _clipping, _glue, _rank_files
+from scrimp.integrations._rank_files import stem_beside
 
 Path = str | pathlib.Path
 
 
-def _stem(path: Path, number: int) -> str:
-    # save_last="link" makes a link to the main file alone.
-    return f"{os.path.realpath(path) if os.path.islink(path) else path}.optimizer{number}"
+class _Flushing(pl.Callback):
+    """It stands first, since callbacks and the module hear of these events before a strategy."""
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        _glue.flush(map(_glue.unwrapped, trainer.optimizers))
+
+    on_validation_start = on_train_end = on_train_epoch_end
+
+    def on_exception(self, trainer: pl.Trainer, *_: object) -> None:
+        _glue.flush_after_error(map(_glue.unwrapped, trainer.optimizers))
+
+
+class _Unreduced(nn.Module):
+    """Stands where the DDP wrapper stood, so that `training_step` still runs as a forward."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _clipping_in_the_step(plugin: Precision, watch: _clipping.GradientWatch) -> Precision:
+    """A twin of the plugin, through which the trainer's and the module's clipping both go."""
+
+    def clip_gradients(
+        _: Precision,
+        optimizer: Optimizer,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: Any = "norm",
+    ) -> None:
+        inner = _glue.unwrapped(optimizer)
+        params = _glue.params_of(inner)
+        watch.check(inner)
+        if clip_val <= 0:
+            return
+        if gradient_clip_algorithm == "value":
+            _clipping.require_whole_gradients([inner], params)
+        elif _clipping.clip_next_step([inner], params, clip_val) is not None:
+            return
+        plugin.clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+
+    # The class keeps its name, under which a checkpoint holds the plugin's state.
+    kind = type(plugin)
+    members = {"clip_gradients": clip_gradients, "__qualname__": kind.__qualname__}
+    twin: Precision = object.__new__(type(kind.__name__, (kind,), members))
+    twin.__dict__ = plugin.__dict__
+    return twin
 
 
 class LightningStrategy(DDPStrategy):
@@ -35,43 +84,86 @@ class LightningStrategy(DDPStrategy):
     def __init__(self, *args: Any, budget: int | str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._budget, self._loaded_path = budget, ""
-        self._clipping: tuple[pl.Trainer, float] | None = None
+        self._watch, self._undo = _clipping.GradientWatch(), ExitStack()
 
     def setup(self, trainer: pl.Trainer) -> None:
-        """Attaches the optimizers, and takes over the trainer's clipping until `teardown`."""
+        """Attaches the optimizers, and takes over all clipping until `teardown`."""
         super().setup(trainer)
         if trainer.state.fn != TrainerFn.FITTING or self.model is None:
             return
-        for optimizer in self.optimizers:
+        module, optimizers, plugin = trainer.lightning_module, self._inner, self.precision_plugin
+        for optimizer in optimizers:
             _glue.require_sharded(optimizer, self.world_size)
-        _glue.attach([self.model], self.optimizers)
+            if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+                _clipping.require_whole_gradients([optimizer], _glue.params_of(optimizer))
+            self._undo.callback(_clipping.cancel, optimizer)
+        are_sharded = all(isinstance(optimizer, ShardedOptimizer) for optimizer in optimizers)
+        if are_sharded and not module.automatic_optimization:
+            self._drop_the_wrapper(module)
+        else:
+            _glue.attach([self.model], optimizers)
+        self.precision_plugin = _clipping_in_the_step(plugin, self._watch)
+        self._undo.callback(setattr, self, "precision_plugin", plugin)
+        callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks.insert(0, _Flushing())
+        self._undo.callback(callbacks.remove, callbacks[0])
         if self._budget is not None:
-            self.plan = memory.fit(trainer.lightning_module, self._budget)
-        if trainer.gradient_clip_val and all(map(_glue.clips_in_its_step, self.optimizers)):
-            if trainer.gradient_clip_algorithm == "value":
-                raise ValueError('gradient_clip_algorithm is "value", and scrimp clips by "norm"')
-            self._clipping, trainer.gradient_clip_val = (trainer, trainer.gradient_clip_val), None
+            self.plan = memory.fit(module, self._budget)
+            self._undo.callback(self.plan.remove)
+
+    def _drop_the_wrapper(self, module: pl.LightningModule) -> None:
+        """Only one optimizer can attach to a wrapper, and manual optimization may have several.
+
+        Nothing is lost: the wrapper has made the ranks' weights and buffers equal, and under
+        manual optimization Lightning does not let it send the buffers again.
+        """
+        trained = {id(param) for optimizer in self._inner for param in _glue.params_of(optimizer)}
+        for name, param in module.named_parameters():
+            if param.requires_grad and id(param) not in trained:
+                raise ValueError(
+                    f"{name} is in no optimizer, so nothing would average its gradient; add it to "
+                    "one, or freeze it"
+                )
+        self.model = _Unreduced(module)
+        self._undo.callback(setattr, self, "model", module)
+
+    @property
+    def _inner(self) -> list[Optimizer]:
+        return list(map(_glue.unwrapped, self.optimizers))
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """As DDP's. Backwards inside this block only add to `p.grad`, even with `overlap`."""
+        with super().block_backward_sync(), _glue.accumulating(self._inner):
+            yield
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        """Notes the gradients, to warn if the module clips them behind the strategy's back."""
+        self._watch.after_backward(self._inner)
+        super().post_backward(closure_loss)
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Clips inside the step."""
-        if self._clipping is not None:
-            _glue.clip_next_step(optimizer, self._clipping[1])
-        return super().optimizer_step(optimizer, *args, **kwargs)
+        """As DDP's, after a look at whether the gradients were edited."""
+        inner = _glue.unwrapped(optimizer)
+        if self.lightning_module is not None and not self.lightning_module.automatic_optimization:
+            self._watch.check(inner)
+        result = super().optimizer_step(optimizer, *args, **kwargs)
+        self._watch.forget(inner)
+        return result
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """The weights, after any update in flight has been applied. A checkpoint begins here."""
+        _glue.flush(self._inner)
+        return super().lightning_module_state_dict()
 
     def on_train_end(self) -> None:
         """Applies what double buffering still has on its way."""
-        for optimizer in self.optimizers:
-            if isinstance(optimizer, ShardedOptimizer):
-                optimizer.flush()
+        _glue.flush(self._inner)
         super().on_train_end()
 
     def teardown(self) -> None:
         """Leaves the trainer and the module as they were."""
-        if self._clipping is not None:
-            (trainer, limit), self._clipping = self._clipping, None
-            trainer.gradient_clip_val = limit
-        if self.plan is not None:
-            self.plan.remove()
+        self._undo.close()
         super().teardown()
 
     def save_checkpoint(
@@ -79,20 +171,19 @@ class LightningStrategy(DDPStrategy):
     ) -> None:
         """Writes each rank's part of an optimizer beside the main file, and before it."""
         states = list(checkpoint.get("optimizer_states", []))
-        for number, optimizer in enumerate(self.optimizers[: len(states)]):
-            inner = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-            if isinstance(inner, ShardedOptimizer):
-                path = _rank_files.name(_stem(filepath, number))
+        for number, optimizer in enumerate(self._inner[: len(states)]):
+            if isinstance(optimizer, ShardedOptimizer):
+                path = _rank_files.name(stem_beside(filepath, number))
                 self.checkpoint_io.save_checkpoint(states[number], path, storage_options)
-                states[number] = _rank_files.note()
-                checkpoint = checkpoint | {"optimizer_states": states}
+            states[number] = _rank_files.stand_in(optimizer, states[number])
+            checkpoint = checkpoint | {"optimizer_states": states}
         self.barrier()
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Path) -> None:
         """Removes this rank's files too."""
         for number in range(0 if os.path.islink(filepath) else len(self.optimizers)):
-            self.checkpoint_io.remove_checkpoint(_rank_files.name(_stem(filepath, number)))
+            self.checkpoint_io.remove_checkpoint(_rank_files.name(stem_beside(filepath, number)))
         super().remove_checkpoint(filepath)
 
     def load_checkpoint(self, checkpoint_path: Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -111,9 +202,11 @@ class LightningStrategy(DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Reads this rank's own files. It also takes a checkpoint of plain Lightning's."""
-        states = zip(self.optimizers, checkpoint["optimizer_states"], strict=True)
-        for number, (optimizer, state) in enumerate(states):
+        # All are read first, so that a missing file leaves every optimizer as it was.
+        states = list(checkpoint["optimizer_states"])
+        for number, state in enumerate(states):
             if _rank_files.is_note(state):
-                stem = _stem(self._loaded_path, number)
-                state = _rank_files.read(state, stem, self.checkpoint_io.load_checkpoint)
+                stem = stem_beside(self._loaded_path, number)
+                states[number] = _rank_files.read(state, stem, self.checkpoint_io.load_checkpoint)
+        for optimizer, state in list(zip(self.optimizers, states, strict=True)):
             optimizer.load_state_dict(state)

@@ -13,9 +13,31 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from scrimp.distributed import ShardedOptimizer, merge_state_dicts
-from scrimp.optim._checkpoint import StateDict, require_readable_version
+from scrimp.integrations import _glue
+from scrimp.optim import FusedOptimizer
+from scrimp.optim._checkpoint import PACKED_KEY, StateDict, plain_groups, require_readable_version
+from scrimp.optim._state import is_packed
 
 _KEY, _FORMAT_VERSION = "scrimp_rank_files", 1
+COMPLEX_KEY = "scrimp_complex_params"
+
+# A trainer without scrimp runs none of our code, and only an error of torch's can speak for us.
+# torch's optimizers call float() on a step that is no tensor, and that error quotes the value.
+# It is bytes because their load_state_dict would mangle a str.
+_ADVICE = (
+    b"scrimp saved this optimizer state in a form of its own. Resume with scrimp.integrations, or "
+    b"convert the checkpoint with: python -m scrimp.integrations CHECKPOINT NEW_CHECKPOINT"
+)
+
+
+def stem_in(folder: str | os.PathLike[str], number: int = 0) -> str:
+    """For Trainer and Accelerate, whose checkpoint is a folder."""
+    return os.path.join(folder, f"optimizer_{number}" if number else "optimizer")
+
+
+def stem_beside(path: str | os.PathLike[str], number: int) -> str:
+    """For Lightning, whose checkpoint is a file. With save_last="link" it is a link to one."""
+    return f"{os.path.realpath(path) if os.path.islink(path) else path}.optimizer{number}"
 
 
 def name(stem: str, rank: int | None = None, world_size: int | None = None) -> str:
@@ -24,19 +46,38 @@ def name(stem: str, rank: int | None = None, world_size: int | None = None) -> s
     return f"{stem}.rank{rank}-of-{world_size or dist.get_world_size()}"
 
 
-def note() -> StateDict:
-    return {_KEY: {"format_version": _FORMAT_VERSION, "world_size": dist.get_world_size()}}
+def stand_in(optimizer: Optimizer, saved: StateDict) -> StateDict:
+    """What a trainer's own file holds for `saved`: that itself, if torch can go on from it."""
+    if isinstance(optimizer, ShardedOptimizer):
+        ours = {_KEY: {"format_version": _FORMAT_VERSION, "world_size": dist.get_world_size()}}
+        return ours | _advice(saved)
+    if isinstance(optimizer, FusedOptimizer) and has_packed_state(saved):
+        numbers = [n for n, param in enumerate(_glue.params_of(optimizer)) if param.is_complex()]
+        return {PACKED_KEY: saved, COMPLEX_KEY: numbers} | _advice(saved)
+    return saved
+
+
+def has_packed_state(saved: StateDict) -> bool:
+    return any(is_packed(state.get("bits", 32)) for state in saved["state"].values())
+
+
+def _advice(saved: StateDict) -> StateDict:
+    # torch's SGD reads no step, and would start afresh without a word unless it found a buffer.
+    groups, state = plain_groups(saved), {"step": _ADVICE, "momentum_buffer": _ADVICE}
+    return {"state": {n: state for g in groups for n in g["params"]}, "param_groups": groups}
 
 
 def is_note(saved: StateDict) -> bool:
     return _KEY in saved
 
 
-def read(noted: StateDict, stem: str, load: Callable[[str], Any]) -> StateDict:
-    """The state that a note stands for, as this rank can load it."""
+def read(
+    noted: StateDict, stem: str, load: Callable[[str], Any], *, whole: bool = False
+) -> StateDict:
+    """The state that a note stands for: as this rank can load it, or that of all ranks."""
     require_readable_version(noted[_KEY].get("format_version"), _FORMAT_VERSION)
     saved_size = noted[_KEY]["world_size"]
-    is_same = dist.is_initialized() and dist.get_world_size() == saved_size
+    is_same = not whole and dist.is_initialized() and dist.get_world_size() == saved_size
     names = [name(stem)] if is_same else [name(stem, r, saved_size) for r in range(saved_size)]
     try:
         parts: list[StateDict] = [load(path) for path in names]
@@ -46,6 +87,10 @@ def read(noted: StateDict, stem: str, load: Callable[[str], Any]) -> StateDict:
             f"{', '.join(names)} ({error}). Copy what is missing from the machine that wrote it"
         ) from None
     return parts[0] if is_same else merge_state_dicts(parts)
+
+
+def load_file(path: str | os.PathLike[str]) -> Any:
+    return torch.load(path, "cpu", weights_only=True)
 
 
 def write(optimizer: Optimizer, stem: str) -> None:
@@ -60,11 +105,8 @@ def write(optimizer: Optimizer, stem: str) -> None:
 
 @contextmanager
 def saving_a_note(optimizer: Optimizer) -> Iterator[None]:
-    """Inside this block the trainer gets a note from `state_dict()`."""
-    if not isinstance(optimizer, ShardedOptimizer):
-        yield
-        return
-    with optimizer.register_state_dict_post_hook(lambda *_: note()):
+    """Inside this block the trainer gets `stand_in` from `state_dict()`."""
+    with optimizer.register_state_dict_post_hook(stand_in):
         yield
 
 
@@ -75,7 +117,7 @@ def following_notes(optimizer: Optimizer, stem: Callable[[], str]) -> Iterator[N
     def follow(_: Optimizer, saved: StateDict) -> StateDict:
         if not is_note(saved):
             return saved
-        return read(saved, stem(), lambda path: torch.load(path, "cpu", weights_only=True))
+        return read(saved, stem(), load_file)
 
     with optimizer.register_load_state_dict_pre_hook(follow, prepend=True):
         yield

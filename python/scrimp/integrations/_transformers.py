@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from scrimp import memory, optim
 from scrimp.distributed import ShardedOptimizer
-from scrimp.integrations import _glue, _rank_files
-from scrimp.integrations._accelerate import optimizer_stem, require_data_parallel
+from scrimp.integrations import _clipping, _glue, _rank_files
+from scrimp.integrations._accelerate import require_data_parallel
 
 # Trainer has no public way to change these.
 OVERRIDDEN = (
@@ -33,26 +33,28 @@ if _missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer,
     )
 
 
-def _unwrapped(optimizer: Any) -> Optimizer:
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    inner: Optimizer = optimizer
-    return inner
+class _Callback(transformers.TrainerCallback):
+    """It stands first, so that the user's callbacks see weights with no update in flight."""
 
-
-class _Attaching(transformers.TrainerCallback):
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        optimizer = _unwrapped(self._trainer.optimizer)
-        _glue.require_sharded(optimizer, self._trainer.args.world_size)
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        optimizer = _glue.unwrapped(self._trainer.optimizer)
+        _glue.require_sharded(optimizer, args.world_size)
+        _glue.refuse_loss_scaling(optimizer, self._trainer.accelerator.scaler)
+        if args.max_grad_norm > 0:
+            remedy = f"change max_grad_norm={args.max_grad_norm} to 0 in the TrainingArguments"
+            _clipping.refuse_step_in_backward(optimizer, remedy)
         _glue.attach([self._trainer.model_wrapped], [optimizer])
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        optimizer = _unwrapped(self._trainer.optimizer)
-        if state.global_step >= state.max_steps and isinstance(optimizer, ShardedOptimizer):
-            optimizer.flush()
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step >= state.max_steps:
+            self.on_epoch_end()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        # Trainer also comes here when it stops early, and before it loads the best model.
+        _glue.flush([_glue.unwrapped(self._trainer.optimizer)])
 
 
 class Trainer(transformers.Trainer):
@@ -79,7 +81,7 @@ class Trainer(transformers.Trainer):
         require_data_parallel(self.accelerator)
         self._budget, self._planned_model = budget, None
         self._plan_for_the_model()
-        self.add_callback(_Attaching(self))
+        self.callback_handler.callbacks.insert(0, _Callback(self))
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
             self.optimizer_cls_and_kwargs = self._adamw(optimizer_options or {})
         elif optimizer_options:
@@ -88,11 +90,47 @@ class Trainer(transformers.Trainer):
                 "but you have passed your own; give them to that"
             )
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As Trainer's. However it ends, it leaves no update in flight."""
+        try:
+            result = super().train(*args, **kwargs)
+        except BaseException:
+            if self.optimizer is not None:
+                _clipping.cancel(self._inner_optimizer)
+            _glue.flush_after_error([self._inner_optimizer])
+            raise
+        _glue.flush([self._inner_optimizer])
+        return result
+
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """As Trainer's, with the loss inside the budget."""
         self._plan_for_the_model()
-        with self.plan.step() if self.plan else contextlib.nullcontext():
+        optimizer = self._inner_optimizer
+        only_adds = _glue.steps_in_backward(optimizer) and not self.accelerator.sync_gradients
+        with (
+            _glue.accumulating([optimizer] if only_adds else []),
+            self.plan.step() if self.plan else contextlib.nullcontext(),
+        ):
             return super().training_step(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As Trainer's, after any update in flight has been applied."""
+        _glue.flush([self._inner_optimizer])
+        return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """As Trainer's, after any update in flight has been applied."""
+        _glue.flush([self._inner_optimizer])
+        return super().predict(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """As Trainer's, after any update in flight has been applied. A checkpoint begins here."""
+        _glue.flush([self._inner_optimizer])
+        super().save_model(*args, **kwargs)
+
+    @property
+    def _inner_optimizer(self) -> Optimizer:
+        return _glue.unwrapped(self.optimizer)
 
     def _plan_for_the_model(self) -> None:
         # With `model_init`, each run has a new one.
@@ -113,20 +151,20 @@ class Trainer(transformers.Trainer):
         return ShardedOptimizer, {"optimizer_class": optim.AdamW, **settings}
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        optimizer = _unwrapped(self.optimizer)
-        if not _glue.clips_in_its_step(optimizer):
-            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-        return _glue.clip_next_step(optimizer, self.args.max_grad_norm)
+        limit = self.args.max_grad_norm
+        norm = _clipping.clip_next_step([self._inner_optimizer], model.parameters(), limit)
+        return super()._clip_grad_norm(model) if norm is None else norm  # type: ignore[no-untyped-call]
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        # Without clipping, the original would log the norm of this rank's own gradient.
-        if isinstance(_unwrapped(self.optimizer), ShardedOptimizer):
+        # The original would log the norm of this rank's own gradient, or 0 for freed gradients.
+        optimizer = self._inner_optimizer
+        if isinstance(optimizer, ShardedOptimizer) or _glue.steps_in_backward(optimizer):
             return grad_norm
         return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer = _unwrapped(self.optimizer)
-        _rank_files.write(optimizer, optimizer_stem(output_dir))
+        optimizer = self._inner_optimizer
+        _rank_files.write(optimizer, _rank_files.stem_in(output_dir))
         if self.args.should_save and self.args.process_index > 0:
             self._save_missing_weights(Path(output_dir))
         with _rank_files.saving_a_note(optimizer):
@@ -138,6 +176,6 @@ class Trainer(transformers.Trainer):
             torch.save(self.model.state_dict(), folder / transformers.utils.WEIGHTS_NAME)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        stem = partial(optimizer_stem, checkpoint or "")
-        with _rank_files.following_notes(_unwrapped(self.optimizer), stem):
+        stem = partial(_rank_files.stem_in, checkpoint or "")
+        with _rank_files.following_notes(self._inner_optimizer, stem):
             super()._load_optimizer_and_scheduler(checkpoint)

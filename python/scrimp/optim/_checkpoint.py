@@ -17,6 +17,9 @@ from scrimp.optim._state import DESCRIPTIONS, State
 StateDict = dict[str, Any]
 
 FORMAT_VERSION = 1
+PACKED_KEY = "scrimp_packed_state"
+"""Where a trainer's checkpoint keeps a state dict that torch's optimizers would misread."""
+
 # These say how this process works, not where training stands, so a checkpoint leaves them alone.
 _KEPT_ON_LOAD = (
     "state_bits",
@@ -45,6 +48,7 @@ def load(
     restored: defaultdict[Tensor, State] = defaultdict(dict)
 
     def take_state(_: Optimizer, saved: StateDict) -> StateDict:
+        saved = saved.get(PACKED_KEY, saved)
         groups = merged_groups(optimizer.param_groups, saved, rule)
         with torch.no_grad():
             restored.update(restore(saved))
