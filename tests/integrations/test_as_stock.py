@@ -1,10 +1,11 @@
 """Each trainer against its stock class: clipping, accumulation, every ending, and conversion.
 
-The checks that need two ranks share one launch, since importing the trainers takes most of the time.
+The checks that need two ranks share one launch, since importing the trainers takes so long.
 """
 
 import contextlib
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -442,6 +443,7 @@ def run_checks(_, root):
     os.environ.update(RANK=rank, GROUP_RANK=rank, LOCAL_RANK="0", WORLD_SIZE="2")
     os.environ.update(LOCAL_WORLD_SIZE="1", TORCHELASTIC_RUN_ID="test", OMP_NUM_THREADS="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    gc.freeze()  # Or each search for a DDP wrapper walks through all that was imported.
     for check in ON_TWO_RANKS:
         try:
             check(root / check.__name__)

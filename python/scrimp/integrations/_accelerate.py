@@ -123,8 +123,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         """As Accelerate's, which `accumulate` uses. It holds back `step_in_backward` too."""
-        stepping = list(filter(_glue.steps_in_backward, self._inner_optimizers))
-        with super().no_sync(model), _glue.accumulating(stepping):
+        with super().no_sync(model), _glue.accumulating(self._inner_optimizers):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

@@ -83,7 +83,8 @@ def _for_torch(saved: StateDict, stem: str) -> StateDict:
         saved = _rank_files.read(saved, stem, _rank_files.load_file, whole=True)
         _require_nothing_in_flight(saved)
     else:
-        saved = saved.get(PACKED_KEY, saved)
+        if PACKED_KEY in saved:
+            saved = saved[PACKED_KEY]
         if not _rank_files.has_packed_state(saved):
             return saved
     first = saved["param_groups"][0]

@@ -105,10 +105,8 @@ class Trainer(transformers.Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """As Trainer's, with the loss inside the budget."""
         self._plan_for_the_model()
-        optimizer = self._inner_optimizer
-        only_adds = _glue.steps_in_backward(optimizer) and not self.accelerator.sync_gradients
         with (
-            _glue.accumulating([optimizer] if only_adds else []),
+            _glue.accumulating([] if self.accelerator.sync_gradients else [self._inner_optimizer]),
             self.plan.step() if self.plan else contextlib.nullcontext(),
         ):
             return super().training_step(*args, **kwargs)

@@ -12,6 +12,7 @@ from scrimp._hooks import claim_gradient, wrappers_of
 from scrimp._torch_private import version
 from scrimp._torch_private.hooks import reconnect_accumulate_hooks
 from scrimp.optim._batch import batches_for
+from scrimp.optim._listed import lister_for
 from scrimp.optim._rule import Group
 
 if TYPE_CHECKING:
@@ -94,7 +95,8 @@ class BackwardStepper:
         if not self._has_looked_for_ddp:
             self._refuse_ddp()
             self._has_looked_for_ddp = True
-        for batch in batches_for(optimizer.rule, group, [(key, param)], optimizer.state):
+        states = optimizer.state
+        for batch in batches_for(optimizer.rule, group, [param], key, states, lister_for(states)):
             batch.run()
         param.grad = None
         self._stepped[id(param)] = key, param

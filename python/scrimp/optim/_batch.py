@@ -1,12 +1,13 @@
 """Gathers parameters into calls of the step kernel."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from scrimp import _ops
+from scrimp._C import Lister
 from scrimp._layout import Staging, ordered, require_supported
 from scrimp._swap.tensor import is_offloaded
 from scrimp.optim import _eager, _edits, _shards, _state, _streaming
@@ -16,15 +17,15 @@ from scrimp.optim._rule import Group, Rule
 from scrimp.optim._state import State
 
 _PLAIN_TYPES = (torch.nn.Parameter, Tensor)
+# It has no gradient, so the lister passes over it and only counts its number.
+_SKIPPED = torch.empty(0, device="cpu")
 
 
 class Batch:
-    """The parameters of one group, on one device, that have a gradient."""
+    """Parameters of one group and device that the kernel steps, whatever their layout or state."""
 
-    def __init__(self, rule: Rule, group: Group, device_index: int) -> None:
-        self.rule, self.group, self._device_index = rule, group, device_index
-        self.elsewhere: list[tuple[int, Tensor]] = []
-        self.eager = EagerBatch(rule, group)
+    def __init__(self, rule: Rule, group: Group) -> None:
+        self.rule, self.group = rule, group
         self.call = rule.call(group)
         self.slots = rule.active_slots(group)
         self.gradients: list[Tensor] = []
@@ -32,87 +33,18 @@ class Batch:
         # For the gradients that are shards, by position: where the other shards are.
         self.process_groups: dict[int, tuple[Hashable, ...]] = {}
         self._columns = [(slot.name, self.call.state[slot.position]) for slot in self.slots]
-        self._dtype = _state.flat_dtype(self.call.state_bits)
-        self._is_packed = _state.is_packed(self.call.state_bits)
-        self._packed_states: list[State] = []
+        self._states: list[State] = []
         self._staging = Staging()
         self._row_copies: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []
         self._sharded: list[Tensor] = []
         self._is_streamed = False
 
-    def add(self, entries: Iterable[tuple[int, Tensor]], states: Mapping[Tensor, State]) -> None:
-        """Takes those on this batch's device that have a gradient, each with its number."""
-        # Models have thousands of parameters, so this loop is lean, and the usual kind of
-        # parameter is passed on without a new view.
-        call, columns, device = self.call, self._columns, self._device_index
-        bits, float_types, float32 = call.state_bits, _ops.FLOAT_TYPES, torch.float32
-        weights, starts, keys, gradients = call.weights, call.starts, call.keys, self.gradients
-        is_usual_group = self.group["offload"] is None and not self.group["differentiable"]
-        plain_types = _PLAIN_TYPES if is_usual_group else ()
-        for key, param in entries:
-            gradient = param.grad
-            if gradient is None:
-                continue
-            if param.get_device() != device:
-                self.elsewhere.append((key, param))
-                continue
-            state = states[param]
-            counter = state.get("step")
-            if (
-                type(counter) is Tensor
-                and type(param) in plain_types
-                and state.get("bits", 32) == bits
-                and "order" not in state
-                and counter.dtype is float32
-                and counter.is_cpu == (device < 0)
-                and param.dtype in float_types
-                and param.is_contiguous()
-                and gradient.is_contiguous()  # A sparse one is not.
-                and self._has_usual_arrays(state, param)
-            ):
-                weights.append(param)
-                starts.append(0)
-                gradients.append(gradient)
-                for name, column in columns:
-                    column.append(state[name])
-            else:
-                self._check_gradient(gradient)
-                if _eager.is_eager(param, self.group):
-                    self.eager.add(key, param, gradient, state)
-                    continue
-                self._add_unusual(key, param, gradient, state)
-                counter = state["step"]
-            keys.append(key)
-            self.counters.append(counter)
-            if self._is_packed:
-                self._packed_states.append(state)
-
-    def _has_usual_arrays(self, state: State, param: Tensor) -> bool:
-        shape = param.shape
-        if self._is_packed:
-            shape = torch.Size([_state.flat_length(param.numel(), self.call.state_bits)])
-        for name, _ in self._columns:
-            array = state.get(name)
-            if not (
-                type(array) is Tensor
-                and array.dtype is self._dtype
-                and array.shape == shape
-                and array.is_contiguous()
-                and array.get_device() == self._device_index
-            ) or (self._is_packed and _edits.is_edited(array)):
-                return False
-        return True
-
-    def _check_gradient(self, gradient: Tensor) -> None:
-        if gradient.is_sparse:
-            if self.rule.sparse_error:
-                raise RuntimeError(self.rule.sparse_error)
-            if self.group["weight_decay"] != 0:
-                raise RuntimeError("weight_decay option is not compatible with sparse gradients")
-
-    def _add_unusual(self, key: int, param: Tensor, gradient: Tensor, state: State) -> None:
+    def add(self, key: int, param: Tensor, gradient: Tensor, state: State) -> None:
         require_supported(param, f"parameter {key}", allow_complex=True)
         _edits.complete(state, param, self.rule, self.group, key)
+        self._states.append(state)
+        self.counters.append(state["step"])
+        self.call.keys.append(key)
         self.call.starts.append(_shards.first_index(param))
         bits, order = self.call.state_bits, _state.order_of(state, param)
         if gradient.is_sparse:
@@ -162,9 +94,11 @@ class Batch:
         self._staging.write_back()
         for whole, rows, values in self._row_copies:
             whole[rows] = values
-        for state in self._packed_states:
+        if _state.is_packed(self.call.state_bits):
             # Under a dispatch mode, the kernel's own writes may count as edits.
-            _edits.forget_edits(state, [name for name, _ in self._columns])
+            names = [slot.name for slot in self.slots]
+            for state in self._states:
+                _edits.forget_edits(state, names)
         # A DTensor's version counter is not its shard's.
         torch.autograd.graph.increment_version(self._sharded)
 
@@ -177,27 +111,61 @@ def gather(rule: Rule, groups: Iterable[Group], states: Mapping[Tensor, State]) 
     batches: list[AnyBatch] = []
     lister, first_key = lister_for(states), 0
     for group in groups:
-        listed = ListedBatch.of(rule, group, first_key, lister) if lister else None
-        if listed:
-            batches.append(listed)
-        else:
-            batches += batches_for(rule, group, list(enumerate(group["params"], first_key)), states)
+        batches += batches_for(rule, group, group["params"], first_key, states, lister)
         first_key += len(group["params"])
-    return [batch for batch in batches if batch.gradients]
+    return batches
 
 
 def batches_for(
-    rule: Rule, group: Group, entries: list[tuple[int, Tensor]], states: Mapping[Tensor, State]
-) -> Iterator[Batch | EagerBatch]:
-    """Sorts numbered parameters of one group by device, and by whether the kernel steps them."""
-    while entries:
-        batch = Batch(rule, group, entries[0][1].get_device())
-        batch.add(entries, states)
-        if batch.gradients:
-            yield batch
-        if batch.eager.gradients:
-            yield batch.eager
-        entries = batch.elsewhere
+    rule: Rule,
+    group: Group,
+    params: list[Tensor],
+    first_key: int,
+    states: Mapping[Tensor, State],
+    lister: Lister | None,
+) -> list[AnyBatch]:
+    """For consecutive parameters of one group, those batches that have anything to step."""
+    if lister and (listed := ListedBatch.of(rule, group, params, first_key, lister)):
+        return [listed] if listed.gradients else []
+    by_device: dict[int, list[tuple[int, Tensor, Tensor, State]]] = {}
+    for key, param in enumerate(params, first_key):
+        if (gradient := param.grad) is not None:
+            entry = key, param, gradient, states[param]
+            by_device.setdefault(param.get_device(), []).append(entry)
+    batches: list[AnyBatch] = []
+    for entries in by_device.values():
+        # A few unusual parameters need not keep the others from being listed.
+        usual = {entry[0] for entry in entries if _looks_usual(*entry[1:])} if lister else set()
+        if lister and usual:
+            chosen = [p if key in usual else _SKIPPED for key, p in enumerate(params, first_key)]
+            if listed := ListedBatch.of(rule, group, chosen, first_key, lister):
+                batches.append(listed)
+                entries = [entry for entry in entries if entry[0] not in usual]
+        fused, eager = Batch(rule, group), EagerBatch(rule, group)
+        for key, param, gradient, state in entries:
+            if gradient.is_sparse:
+                _require_sparse_support(rule, group)
+            (eager if _eager.is_eager(param, group) else fused).add(key, param, gradient, state)
+        batches += [batch for batch in (fused, eager) if batch.gradients]
+    return batches
+
+
+def _looks_usual(param: Tensor, gradient: Tensor, state: State) -> bool:
+    return (
+        type(param) in _PLAIN_TYPES
+        and "step" in state
+        and "order" not in state
+        and param.dtype in _ops.FLOAT_TYPES
+        and param.is_contiguous()
+        and gradient.is_contiguous()  # A sparse one is not.
+    )
+
+
+def _require_sparse_support(rule: Rule, group: Group) -> None:
+    if rule.sparse_error:
+        raise RuntimeError(rule.sparse_error)
+    if group["weight_decay"] != 0:
+        raise RuntimeError("weight_decay option is not compatible with sparse gradients")
 
 
 def gradient_norm(batches: Iterable[AnyBatch]) -> Tensor | None:

@@ -20,6 +20,8 @@ _START_AFRESH = "delete the parameter's entry in optimizer.state to start afresh
 
 def complete(state: State, param: Tensor, rule: Rule, group: Group, number: int) -> None:
     """Creates or converts whatever the group's options now need, at the width that they ask for."""
+    if _is_ready(state, param, rule, group):
+        return
     check(state, param, rule, number)
     bits, dtype = group["state_bits"], _state.stored_dtype(param, group["state_bits"])
     arrays = [state[slot.name] for slot in _state.present_slots(state, rule)]
@@ -48,11 +50,39 @@ def complete(state: State, param: Tensor, rule: Rule, group: Group, number: int)
                 state["step"].zero_()
 
 
+def _is_ready(state: State, param: Tensor, rule: Rule, group: Group) -> bool:
+    """The usual case, which has to be quick: nothing is missing, and nothing was edited."""
+    bits = group["state_bits"]
+    if state.get("bits", 32) != bits or not _is_counter_for(state.get("step"), param):
+        return False
+    dtype, device, is_packed = (
+        _state.stored_dtype(param, bits),
+        param.device,
+        _state.is_packed(bits),
+    )
+    shape = _state.packed_shapes(param, bits)[0] if is_packed else param.shape
+    for slot in rule.active_slots(group):
+        array = state.get(slot.name)
+        if (
+            not isinstance(array, Tensor)
+            or array.dtype is not dtype
+            or array.shape != shape
+            or array.device != device
+            or array.is_sparse
+            or (is_packed and is_edited(array))
+            or _state.is_misplaced(array, group)
+        ):
+            return False
+    return True
+
+
 def needs_repair(state: State, param: Tensor, rule: Rule) -> bool:
     """Whether it was edited in a way that would keep a checkpoint of it from loading."""
     bits, step = state.get("bits", 32), state.get("step")
-    required = (state.get(slot.name) for slot in rule.slots if not slot.optional)
-    if any(array is None for array in required) or (isinstance(step, Tensor) and step.dim() > 0):
+    required = [state.get(slot.name) for slot in rule.slots if not slot.optional]
+    if required and any(value is None for value in (step, *required)):
+        return True
+    if isinstance(step, Tensor) and step.dim() > 0:
         return True
     arrays = [state[slot.name] for slot in _state.present_slots(state, rule)]
     if _state.is_packed(bits):

@@ -1,7 +1,7 @@
-"""The quick way to step a group of ordinary parameters whose state is complete.
+"""The quick way to step ordinary parameters whose state is complete.
 
 csrc/bindings/lister.cpp reads their addresses for each step, and keeps nothing until the next.
-Any other group goes through `Batch`, with the same results.
+Any other parameter goes through `Batch`, with the same results.
 """
 
 from collections import defaultdict
@@ -15,6 +15,7 @@ from torch import Tensor
 from scrimp import _ops
 from scrimp._C import Lister
 from scrimp._torch_private import has_dispatch_mode, version
+from scrimp.optim._edits import is_edited
 from scrimp.optim._rule import STATE_BITS, Group, Rule
 from scrimp.optim._state import State, is_packed
 
@@ -30,13 +31,13 @@ def lister_for(states: Mapping[Tensor, State]) -> Lister | None:
     return Lister(cast(dict[Tensor, State], states))
 
 
-def _may_be_edited(state: list[Tensor], slot_count: int) -> bool:
-    """`_edits.is_edited` for a list that holds each parameter's arrays and then its counter."""
-    stride = slot_count + 1
+def _has_edited_array(state: list[Tensor], slot_count: int) -> bool:
+    """The list holds each parameter's arrays and then its counter."""
+    columns = [state[slot :: slot_count + 1] for slot in range(slot_count)]
     try:
-        return any(any(map(version, state[slot::stride])) for slot in range(slot_count))
-    except RuntimeError:  # Tensors made in inference mode have no version.
-        return True
+        return any(any(map(version, column)) for column in columns)
+    except RuntimeError:  # Tensors made in inference mode have no version, which is slow to ask.
+        return any(any(map(is_edited, column)) for column in columns)
 
 
 @dataclass
@@ -51,8 +52,10 @@ class ListedBatch:
     """Held so that the addresses last, whatever happens to the optimizer's dicts."""
 
     @classmethod
-    def of(cls, rule: Rule, group: Group, first_key: int, lister: Lister) -> "ListedBatch | None":
-        """None unless the whole group is ordinary."""
+    def of(
+        cls, rule: Rule, group: Group, params: list[Tensor], first_key: int, lister: Lister
+    ) -> "ListedBatch | None":
+        """None unless all of these parameters of the group are ordinary."""
         bits = group["state_bits"]
         if group["offload"] is not None or type(bits) is not int or bits not in STATE_BITS:
             return None
@@ -63,16 +66,19 @@ class ListedBatch:
         slots = rule.active_slots(group)
         for slot in slots:
             names[slot.position] = slot.name
-        listing = lister.list(group["params"], first_key, names, bits)
+        listing = lister.list(params, first_key, names, bits)
         if listing is None:
             return None
         table, call.weights, gradients, state = listing
-        if is_packed(bits) and _may_be_edited(state, len(slots)):
+        if is_packed(bits) and _has_edited_array(state, len(slots)):
             return None
         return cls(group, call, table, gradients, state)
 
     def run(
-        self, grad_norm: Tensor | None, loss_scale: Tensor | None, found_inf: Tensor | None
+        self,
+        grad_norm: Tensor | None = None,
+        loss_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
     ) -> None:
         _ops.step_listed(
             self.call,

@@ -79,10 +79,10 @@ def placed(flat: Tensor, group: Group) -> Tensor:
 
 def is_misplaced(array: Tensor, group: Group) -> bool:
     """Whether it is offloaded against the group's wish, or resident against it."""
+    if group["offload"] is None:
+        return is_offloaded(array)
     array = _shards.local(array)
-    if is_offloaded(array):
-        return group["offload"] is None
-    return bool(_store_for_array(group, array.nbytes, array.device))
+    return not is_offloaded(array) and bool(_store_for_array(group, array.nbytes, array.device))
 
 
 def new_flat(slot: Slot, group: Group, size: int, device: torch.device) -> Tensor:
