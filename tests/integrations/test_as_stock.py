@@ -188,7 +188,7 @@ def lightning_clipping_under_a_loss_scale(_):
     assert_near(run(True), run(False))
 
 
-def lightning_clipping_that_cannot_work(_):
+def lightning_manual_steps_that_cannot_work(_):
     module = Manual(partial(sgd, is_ours=True))
     module.clip = lambda optimizer: module.clip_gradients(optimizer, 0.1, "value")
     with pytest.raises(ValueError, match="clip by norm"):
@@ -196,6 +196,8 @@ def lightning_clipping_that_cannot_work(_):
     module.clip = lambda _: nn.utils.clip_grad_norm_(module.parameters(), 0.1)
     with pytest.warns(UserWarning, match="gradients were edited.*self.clip_gradients"):
         fit(module, True)
+    with pytest.raises(ValueError, match=r"call scrimp\.memory\.fit\(network"):
+        fit(module, True, budget="50%")
     module.configure_optimizers = lambda: sgd(module.maker.parameters(), True)
     with pytest.raises(ValueError, match=r"critic\.1\.weight is in no optimizer"):
         fit(module, True)
@@ -425,7 +427,7 @@ ON_TWO_RANKS = [
     lightning_two_optimizers_with_overlap,
     lightning_clipping_that_the_module_configures,
     lightning_clipping_under_a_loss_scale,
-    lightning_clipping_that_cannot_work,
+    lightning_manual_steps_that_cannot_work,
     lightning_endings,
     lightning_conversion,
     trainer_endings,

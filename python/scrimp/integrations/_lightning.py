@@ -34,7 +34,7 @@ class _Flushing(pl.Callback):
 
 
 class _Unreduced(nn.Module):
-    """Stands where the DDP wrapper stood, so that `training_step` still runs as a forward."""
+    """Stands where the DDP wrapper stood, so that the module's forward hooks still run."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -77,6 +77,7 @@ class LightningStrategy(DDPStrategy):
 
     Args:
         budget: for `scrimp.memory.fit` around each `training_step`. `plan` holds the result.
+            It needs automatic optimization.
     """
 
     plan: memory.Plan | None = None
@@ -92,6 +93,12 @@ class LightningStrategy(DDPStrategy):
         if trainer.state.fn != TrainerFn.FITTING or self.model is None:
             return
         module, optimizers, plugin = trainer.lightning_module, self._inner, self.precision_plugin
+        if self._budget is not None and not module.automatic_optimization:
+            raise ValueError(
+                f"budget={self._budget!r} covers one forward and the backward after it, but under "
+                "manual optimization training_step runs its own backwards. Drop it, and call "
+                "scrimp.memory.fit(network, budget) on the networks inside the module"
+            )
         for optimizer in optimizers:
             _glue.require_sharded(optimizer, self.world_size)
             if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
