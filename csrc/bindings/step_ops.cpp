@@ -196,7 +196,8 @@ void step_listed(std::string rule, std::vector<double> hyper, Tensor first_weigh
 void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Tensors first,
                 Tensors second, Tensors third, int64_t state_bits, Integers keys, Integers starts,
                 Tensors gradients, std::string gradient_codec, Integers steps, Tensors residuals,
-                Tensors updates, std::string update_codec, double scale, double share) {
+                Tensors updates, std::string update_codec, double scale, double share,
+                OptionalTensor divisor) {
   const Format gradient_format = codec_format(gradient_codec);
   const Format update_format = codec_format(update_codec);
   require_count("gradient packets", gradients.size(), weights.size());
@@ -211,6 +212,10 @@ void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Te
            ", but the owner's step clips by `scale` alone");
   }
   call.prepare.loss_scale.value = 1 / scale;
+  if (divisor) {
+    if (scale != 1) refuse("got a divisor and a scale of ", scale, "; pass one of them");
+    call.prepare.loss_scale = call.live(*divisor, {"divisor", 0});
+  }
 
   std::vector<OwnerStep::Job> jobs;
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -245,7 +250,7 @@ const Registration registration{
      TORCH_BOX(&step_listed)},
     {"owner_step" + rule_arguments("Tensor[]") +
          "str gradient_codec, int[] steps, Tensor(e!)[] residuals, Tensor(f!)[] updates, "
-         "str update_codec, float scale, float share) -> ()",
+         "str update_codec, float scale, float share, Tensor? divisor=None) -> ()",
      TORCH_BOX(&owner_step)},
 };
 

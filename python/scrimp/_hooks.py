@@ -1,13 +1,10 @@
-"""Who else acts on a parameter's gradient: an earlier optimizer of ours, or a DDP wrapper."""
+"""Hooks on parameters' gradients, of which the newest optimizer of ours has the only one."""
 
-import gc
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 Owner = TypeVar("Owner")
@@ -47,17 +44,3 @@ def _remove(param_id: int, handle: RemovableHandle) -> None:
     handle.remove()
     if _handles.get(param_id) is handle:
         del _handles[param_id]
-
-
-def wrappers_of(param_ids: Container[int]) -> list[DistributedDataParallel]:
-    """The live wrappers around any of these parameters. Slow: a parameter does not know its own."""
-
-    def search() -> list[DistributedDataParallel]:
-        wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
-        built = (wrapper for wrapper in wrappers if hasattr(wrapper, "reducer"))
-        return [w for w in built if any(id(param) in param_ids for param in w.parameters())]
-
-    if not dist.is_initialized() or not search():
-        return []
-    gc.collect()  # It may only have been waiting for this.
-    return search()

@@ -198,13 +198,13 @@ def owner_step(
     updates: list[Tensor],
     update_codec: str,
     *,
-    scale: float = 1.0,
+    scale: float | Tensor = 1.0,
     share: float = 1.0,
 ) -> None:
     """Averages each matrix of packets, advances the state and encodes the update, in one pass.
 
-    `scale` multiplies the mean. The weights are only read,
-    and decoupled weight decay is left to `decode_add`.
+    `scale` multiplies the mean, and may be a scalar on the device. The weights are only read, and
+    decoupled weight decay is left to `decode_add`.
     """
     if call.weights:
         arguments = call.arguments([float(value) for value in call.hyper])
@@ -216,8 +216,9 @@ def owner_step(
             residuals,
             updates,
             update_codec,
-            scale,
+            1.0 if isinstance(scale, Tensor) else scale,
             share,
+            scale.reciprocal() if isinstance(scale, Tensor) else None,
         )
 
 

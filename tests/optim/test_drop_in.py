@@ -36,7 +36,7 @@ def optim_db_outcomes(request):
 
 
 @names
-@pytest.mark.parametrize("kind", ["float32", "complex64", "errors"])
+@pytest.mark.parametrize("kind", ["float32", "complex64", "float64", "complex128", "errors"])
 def test_every_configuration_and_error_of_torchs_own_tests(optim_db_outcomes, name, kind):
     assert optim_db_outcomes.keys() == FULL.keys()
     outcomes = optim_db_outcomes[name][kind]

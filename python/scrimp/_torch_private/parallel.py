@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from scrimp import _cuda
 from scrimp._torch_private import group_timeout
 
 
@@ -34,10 +35,13 @@ def own_group(
             options._timeout = timeout
             made[kind] = c10d.ProcessGroupNCCL(own_store, rank, size, options)
             weakref.finalize(owner, _end_nccl, made[kind], device)
+        elif size == dist.get_world_size():
+            return dist.new_group(timeout=timeout, backend=dist.get_backend_config(parent))
         else:
-            ranks, config = dist.get_process_group_ranks(parent), dist.get_backend_config(parent)
-            is_subgroup = size < dist.get_world_size()
-            return dist.new_group(ranks, timeout, config, use_local_synchronization=is_subgroup)
+            raise ValueError(
+                f"overlap and double_buffer need a group of their own, which scrimp cannot make "
+                f"for a subgroup of the back end '{kind}'; use gloo or nccl, or drop the option"
+            )
     for device_type, kind in backends.items():
         backend_type = getattr(c10d.ProcessGroup.BackendType, "GLOO" if kind == "gloo" else "NCCL")
         group._register_backend(torch.device(device_type), backend_type, made[kind])
@@ -47,8 +51,8 @@ def own_group(
 
 def _end_nccl(backend: Any, device: torch.device) -> None:
     # Destroying it would wait for the other ranks, whose garbage is collected at other times.
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if _cuda.is_gpu(device):
+        _cuda.synchronize(device)
     backend.abort()
 
 

@@ -173,7 +173,12 @@ class Codec(ABC):
     def _read(self, packets: list[Tensor], outputs: list[Tensor], dtype: torch.dtype) -> None:
         """Decodes packets that were made from `dtype`, taking the mean of a matrix's rows."""
         readable, name = self._for_kernels(packets, [output.numel() for output in outputs], dtype)
-        _ops.decode(readable, outputs, name)
+        if self.lossless or not outputs or outputs[0].dtype != torch.float16:
+            return _ops.decode(readable, outputs, name)
+        for packet, output in zip(readable, outputs, strict=True):
+            _ops.decode([packet], [wide := torch.empty_like(output, dtype=torch.float32)], name)
+            output.copy_(saturated(wide))
+        return None
 
     def _empty_packet(self, x: Tensor) -> Packet:
         data = x.new_empty(self.packet_bytes(x.numel(), x.dtype), dtype=torch.uint8)
@@ -195,6 +200,12 @@ class Codec(ABC):
                 f"a packet for shape {packet.shape} has {expected} bytes, but this one's data has "
                 f"shape {tuple(packet.data.shape)}; it was cut, or made for another tensor"
             )
+
+
+def saturated(estimate: Tensor) -> Tensor:
+    """Within fp16's range where it is finite. A codec's noise must not make an infinity."""
+    largest = torch.finfo(torch.float16).max
+    return torch.where(estimate.isinf(), estimate, estimate.clamp(-largest, largest))
 
 
 def require_codec(codec: Codec) -> None:

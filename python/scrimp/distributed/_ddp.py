@@ -14,6 +14,7 @@ from scrimp import _torch_private
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks, _registry
 from scrimp.distributed._checkpoint import full_state, rank_state
+from scrimp.distributed._checkpoint.spec import refusing_damage
 from scrimp.distributed._comm.communicator import Communicator
 from scrimp.distributed._comm.mesh import Mesh, communicator_for
 from scrimp.distributed._exchange.base import Exchange
@@ -110,6 +111,7 @@ class GradientExchange:
         return full_state.merge({comm.rank: self.state_dict()}, comm.all_reduce, ())
 
     @torch.no_grad()
+    @refusing_damage()
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own part or a full state dict, or else raises and changes nothing."""
         if "param_groups" in state_dict or not {"exchange", "pending"} & state_dict.keys():

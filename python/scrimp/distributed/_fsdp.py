@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from scrimp import _ops
+from scrimp import _ops, _torch_private
 from scrimp._torch_private import parallel as _private
 from scrimp._torch_private.parallel import FsdpParameter
 from scrimp.codecs import Codec, Exact
 from scrimp.distributed import _checks, _registry
-from scrimp.distributed._checkpoint.spec import FORMAT_VERSION, Counts, part_name
+from scrimp.distributed._checkpoint.spec import FORMAT_VERSION, Counts, part_name, refusing_damage
 from scrimp.distributed._comm.mesh import Mesh, ProcessGroupCommunicator
 from scrimp.distributed._exchange.partition import fsdp_rows
 from scrimp.distributed._exchange.reduce_scatter import ReduceScatterExchange
@@ -47,7 +47,10 @@ def compress_fsdp(
     if not units:
         raise TypeError(f"no parameter of this {type(model).__name__} is sharded; call fully_shard")
     mesh, by_name = units[0][1], dict[str, _Unit]()
-    comm = ProcessGroupCommunicator(mesh.get_group(mesh.ndim - 1), torch.device(mesh.device_type))
+    # Gradients are reduced on the mesh's device, even where FSDP keeps the shards on the CPU.
+    device = torch.empty(0, device=mesh.device_type).device
+    comm = ProcessGroupCommunicator(mesh.get_group(mesh.ndim - 1), device)
+    scale = _loss_scale_reader(grad_scaler)
     with comm.agreeing() as facts:
         _checks.whole_numbers(0, warmup_steps=warmup_steps)
         carried, recipe = _checks.residual_dtype(residual_dtype, error_feedback), as_recipe(codec)
@@ -61,7 +64,7 @@ def compress_fsdp(
                 table = ShardTable(
                     comm.rank,
                     comm.size,
-                    params[0].sharded.device,
+                    device,
                     0,
                     carried,
                     partitioner=fsdp_rows,
@@ -70,7 +73,7 @@ def compress_fsdp(
                     [[_new_entry(*source, recipe, comm.size) for source in sources.items()]]
                 )
                 exchange = ReduceScatterExchange(Mesh(comm), table, warmup_steps)
-                made[key] = _Unit(sources, exchange, comm, grad_scaler)
+                made[key] = _Unit(sources, exchange, comm, scale)
                 facts.append(f"a module '{name}' of shapes {[tuple(p.shape) for p in params]}")
             by_name[name] = made[key]
     result = ShardExchange(list(made.values()), comm)
@@ -81,6 +84,17 @@ def compress_fsdp(
         module.register_forward_pre_hook(partial(unit.watch, result))
         _registry.note(module, result)
     return result
+
+
+def _loss_scale_reader(scaler: Any) -> Callable[[], float]:
+    """What undoes the loss scale. Reading it waits for the device, so a backward does so once."""
+    read = lru_cache(1)(lambda _: 1.0 if scaler is None else 1 / float(scaler.get_scale()))
+
+    def scale() -> float:
+        backward = _torch_private.backward_number()
+        return read(backward if backward >= 0 else object())
+
+    return scale
 
 
 def _check_unit(name: str, mesh: Any, first: Any, *, is_taken: bool, module: Any) -> None:
@@ -128,9 +142,9 @@ class _Unit:
         sources: dict[int, FsdpParameter],
         exchange: ReduceScatterExchange,
         comm: ProcessGroupCommunicator,
-        scaler: Any,
+        scale: Callable[[], float],
     ) -> None:
-        self.sources, self.exchange, self._comm, self._scaler = sources, exchange, comm, scaler
+        self.sources, self.exchange, self._comm, self._scale = sources, exchange, comm, scale
         self._watched: Any = WeakIdKeyDictionary()
         self._have_gradients: set[int] = set()
         for number in self._trained():
@@ -163,8 +177,7 @@ class _Unit:
         factor = _times_the_mean(op, ranks)
         # FSDP may have been given another group of the same ranks since.
         self._comm.use_group(group)
-        scale = 1.0 if self._scaler is None else 1 / self._scaler.get_scale()
-        self.exchange.submit(dict(zip(sizes, inputs, strict=True)), scale)
+        self.exchange.submit(dict(zip(sizes, inputs, strict=True)), self._scale())
         self.exchange.average(sizes, outputs, factor)
 
     def _trained(self) -> list[int]:
@@ -228,6 +241,7 @@ class ShardExchange:
         return {"pending": self._saved(mean)}
 
     @torch.no_grad()
+    @refusing_damage()
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own part or a full state dict, or else raises and changes nothing."""
         is_whole, ranks = "pending" in state_dict, self._comm.size

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from scrimp._hooks import claim_gradient, wrappers_of
+from scrimp._hooks import claim_gradient
 from scrimp._torch_private import version
 from scrimp._torch_private.hooks import reconnect_accumulate_hooks
+from scrimp._wrappers import WrapperWatch, live_modules, watch_wrappers
 from scrimp.optim._batch import batches_for
 from scrimp.optim._listed import lister_for
 from scrimp.optim._rule import Group
@@ -41,7 +42,7 @@ class BackwardStepper:
         self._claims: dict[int, tuple[Tensor, Callable[[], object]]] = {}
         self._stepped: dict[int, tuple[int, Tensor]] = {}
         self._options_used: dict[int, tuple[object, ...]] = {}
-        self._has_looked_for_ddp = False
+        self._wrappers: WrapperWatch | None = None
         self.is_paused = False
 
     def follow_groups(self) -> None:
@@ -49,6 +50,7 @@ class BackwardStepper:
         groups = self._optimizer.param_groups
         if not self._claims and not any(group["step_in_backward"] for group in groups):
             return
+        self._wrappers = self._wrappers or watch_wrappers(live_modules())
         self._find_positions()
         for gone in self._claims.keys() - self._positions.keys():
             _, release = self._claims.pop(gone)
@@ -92,9 +94,8 @@ class BackwardStepper:
         if number not in self._options_used:
             optimizer.rule.check_combinations(group)
             self._options_used[number] = self._options_of(group)
-        if not self._has_looked_for_ddp:
+        if not self._stepped:
             self._refuse_ddp()
-            self._has_looked_for_ddp = True
         states = optimizer.state
         for batch in batches_for(optimizer.rule, group, [param], key, states, lister_for(states)):
             batch.run()
@@ -131,7 +132,7 @@ class BackwardStepper:
                     )
 
     def _refuse_ddp(self) -> None:
-        if wrappers_of(self._claims):
+        if self._wrappers and self._wrappers.around(self._claims):
             raise RuntimeError(
                 "step_in_backward=True would step before DistributedDataParallel has averaged "
                 "the gradients; drop the option, or use FSDP2"

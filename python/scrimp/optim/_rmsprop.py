@@ -42,7 +42,8 @@ class RmspropRule(Rule):
     def check_own(self, group: Group) -> None:
         require_non_negative(group["eps"], "epsilon value")
         require_non_negative(group["momentum"], "momentum value")
-        require_non_negative(group["alpha"], "alpha value")
+        if not 0 <= group["alpha"] <= 1:
+            raise ValueError(f"Invalid alpha value: {group['alpha']}; it must be from 0 to 1")
 
 
 class RMSprop(FusedOptimizer):

@@ -18,8 +18,10 @@ from scrimp.distributed._checkpoint.spec import (
     Counts,
     StateSpec,
     part_name,
+    rates_of,
     read_record,
     record_text,
+    sharp_drops,
 )
 from scrimp.distributed._exchange.partition import Piece, stripes
 from scrimp.optim import _shards
@@ -126,9 +128,14 @@ def merge(
         states[number] = {name: merged(number, name, rule_spec, plain) for name in kept}
         if "bits" in example:
             states[number]["step"] = torch.tensor(float(example["step"]), dtype=torch.float32)
+    counts = Counts.read(record).saved()
+    # Distributed checkpoint demands every key that a template has, which older checkpoints would
+    # lack. So the rates are kept only where the groups' own cannot stand in for them.
+    if not sharp_drops(counts["last_rates"], rates_of(first.get("param_groups", ()))):
+        del counts["last_rates"]
     result: StateDict = {
         "state": states,
-        "pending": Counts.read(record).saved() | {"params": pending},
+        "pending": counts | {"params": pending},
     }
     if "param_groups" in first:
         result["param_groups"] = [

@@ -17,6 +17,7 @@ from scrimp.distributed._checkpoint.spec import (
     Counts,
     StateSpec,
     part_name,
+    rates_of,
     read_record,
     record_text,
 )
@@ -66,7 +67,7 @@ def load(
     text = record_text(saved)
     if text is None:
         common = saved.get("pending", {})
-        counts, owed = Counts.read(common), by_number(common.get("params", {}))
+        counts, owed = Counts.read(common, rates_of(groups)), by_number(common.get("params", {}))
         table = replace(live)
         table.place_new([new_entry(number) for number in sorted({*live.params, *states, *owed})])
         parts = {
@@ -75,7 +76,10 @@ def load(
         }
     else:
         common = read_record(text)
-        counts, table = Counts.read(common), _table_of_record(live, common, states, new_entry)
+        counts, table = (
+            Counts.read(common, rates_of(groups)),
+            _table_of_record(live, common, states, new_entry),
+        )
         parts = {number: states.get(number, {}).get(own_name(live), {}) for number in table.params}
     for number, entry in table.params.items():
         try:
@@ -111,6 +115,14 @@ def _table_of_record(
             f"the checkpoint is the part of {min(others, default='another world size')}, but this "
             f"is {name}. Load each rank's own part or, for another world size, full_state_dict() "
             "or merge_state_dicts()"
+        )
+    placed = [number for placement in record["placements"] for same in placement for number in same]
+    if record["bucket_size"] < 1 or not sorted(placed) == sorted(record["params"]) == sorted(
+        states
+    ):
+        raise ValueError(
+            f"the checkpoint has state for the parameters {sorted(states)}, and places "
+            f"{sorted(placed)} in buckets of {record['bucket_size']}; it is damaged"
         )
     table = replace(live, bucket_size=record["bucket_size"])
     for placement in record["placements"]:

@@ -1,8 +1,10 @@
 """The terms of the saved format: what each entry of state covers, the counts, and the record."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -30,6 +32,9 @@ class StateSpec:
     extents: Mapping[str, Extent] = field(default_factory=dict)
     signed: tuple[str, ...] = ()
     """The arrays that may be negative, which decides how 8 and 4 bits are decoded."""
+
+    def including(self, other: "StateSpec") -> "StateSpec":
+        return replace(self, extents={**other.extents, **self.extents})
 
     def extent(self, name: str, value: Any, dims: int = 1) -> Extent:
         """An array that is not declared is owned. `dims` is how many dimensions those have."""
@@ -59,15 +64,49 @@ class Counts:
     skipped_steps: int = 0
     last_clips: tuple[float, ...] = ()
     """What each group's gradients were multiplied by, in the last step that clipped."""
+    last_rates: tuple[float, ...] = ()
+    """For each group, the learning rate that its owners' residuals were made at."""
 
     @classmethod
-    def read(cls, saved: Mapping[str, Any]) -> "Counts":
+    def read(cls, saved: Mapping[str, Any], rates: Sequence[float] = ()) -> "Counts":
+        """`rates` stand in where the checkpoint has none."""
         require_readable_version(saved.get("format_version", 1), FORMAT_VERSION)
-        steps, skips = saved.get("steps", 0), saved.get("skipped_steps", 0)
-        return cls(steps, skips, tuple(saved.get("last_clips", ())))
+        counts = [saved.get(name, 0) for name in ("steps", "skipped_steps")]
+        lists = [saved.get("last_clips", ()), saved.get("last_rates", rates)]
+        are_whole = all(isinstance(count, int) and count >= 0 for count in counts)
+        are_real = all(isinstance(x, int | float) and 0 <= x < math.inf for xs in lists for x in xs)
+        if not (are_whole and are_real and all(lists[0])):
+            raise ValueError(
+                f"the checkpoint has the steps and skipped steps {counts}, and the last clips and "
+                f"rates {lists}; those are not counts and factors, so it is damaged"
+            )
+        return cls(counts[0], counts[1], tuple(lists[0]), tuple(lists[1]))
 
     def saved(self) -> dict[str, Any]:
-        return vars(self) | {"format_version": FORMAT_VERSION, "last_clips": list(self.last_clips)}
+        lists = {"last_clips": list(self.last_clips), "last_rates": list(self.last_rates)}
+        return vars(self) | lists | {"format_version": FORMAT_VERSION}
+
+
+def rates_of(groups: Sequence[Mapping[str, Any]]) -> list[float]:
+    return [float(group.get("lr") or 0) for group in groups]
+
+
+def sharp_drops(before: Sequence[float], after: Sequence[float]) -> dict[int, float]:
+    """By position, the ratios of the values that fell by more than half, and not to zero."""
+    pairs = enumerate(zip(before, after, strict=False))
+    return {i: new / old for i, (old, new) in pairs if 0 < new < old / 2}
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """For reading a checkpoint, which may lack any key or hold any type under it."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(
+            f"the checkpoint is damaged, or was not saved by this kind of exchange ({error!r}); "
+            "load what state_dict() or full_state_dict() returned, unedited"
+        ) from error
 
 
 def part_name(rank: int, world_size: int, place_in_mesh: str = "") -> str:

@@ -58,9 +58,18 @@ class Communicator(ABC):
         """Moves to connections of its own, so that no one else's collectives can cross ours."""
 
     @property
+    def waits_on_stream(self) -> bool:
+        """Whether `wait`, for the model's tensors, holds up only a stream, as it does with NCCL."""
+        return self.backends.get(self.device.type, "").startswith("nccl")
+
+    @property
+    def has_host_messages(self) -> bool:
+        return "cpu" in self.backends
+
+    @property
     def control_device(self) -> torch.device:
         """Where small messages lie. That is the CPU, if the ranks can communicate from there."""
-        if "cpu" in self.backends:
+        if self.has_host_messages:
             return torch.device("cpu")
         return self.device if self.device.type == "cuda" else torch.device("cuda")
 
@@ -82,7 +91,7 @@ class Communicator(ABC):
         return self._all_gather(gathered, own)
 
     def wait(self, work: Any) -> None:
-        """Orders later work after `work`. NCCL makes the current stream wait, and not the host."""
+        """Orders later work after `work`."""
         if work is not None:
             with self.waiting():
                 work.wait()
@@ -167,8 +176,8 @@ def agree(
         Each flag's largest value, whether every rank's readings are finite, and this rank's.
     """
     device, values = comms[0].control_device, []
-    if readings is not None and device.type == "cpu":
-        readings, values = None, readings.tolist()
+    if readings is not None and comms[0].has_host_messages:
+        values, readings = readings.tolist(), None
     alarms = bytes([error is not None, not all(map(math.isfinite, values))])
     common, own = alarms + _signature(common_facts), _signature(facts)
     message = _as_tensor(common + own + flags, device)

@@ -61,8 +61,12 @@ class Exchange(ABC):
         self._last_squares: float | Tensor = 0.0
         self._end_step()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
     def require_idle(self, action: str) -> None:
-        if self._pending:
+        if not self.is_idle:
             raise RuntimeError(f"gradients are on their way; call step() before {action}")
 
     def submit(

@@ -1,6 +1,6 @@
 """A bucket's packets: where they lie in its buffers, and how they are batched for the kernels."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scrimp import _ops
 from scrimp.codecs import Codec
+from scrimp.codecs._codec import saturated
 from scrimp.distributed._comm.communicator import Communicator
 from scrimp.distributed._exchange.partition import Piece, pack
 from scrimp.distributed._exchange.table import ParamState
@@ -71,12 +72,20 @@ class PacketBatch:
     def for_kernels(self) -> tuple[list[Tensor], str]:
         return self.codec._for_kernels(self.packets, self.sizes, self.dtype)
 
-    def decode(self, outputs: list[Tensor] | None = None, factor: float = 1.0) -> list[Tensor]:
-        """Each packet or mean of packets times `factor`, in `outputs` or else in new fp32 ones."""
-        if outputs is not None and factor != 1:
+    def decode(
+        self, outputs: list[Tensor] | None = None, factor: float = 1.0, *, saturates: bool = False
+    ) -> list[Tensor]:
+        """Each packet or mean of packets times `factor`, in `outputs` or else in new fp32 ones.
+
+        With `saturates`, a finite value that is too large for fp16 becomes its largest.
+        """
+        if outputs and (factor != 1 or (saturates and outputs[0].dtype == torch.float16)):
             # In fp32, since an fp16 gradient may be too small for its dtype without its scale.
             for output, mean in zip(outputs, self.decode(), strict=True):
-                torch.mul(mean, factor, out=output)
+                if saturates and output.dtype == torch.float16:
+                    output.copy_(saturated(mean.mul_(factor)))
+                else:
+                    torch.mul(mean, factor, out=output)
             return outputs
         new = self.packets[0].new_empty
         outputs = outputs or [new(size, dtype=torch.float32) for size in self.sizes]
@@ -105,6 +114,7 @@ class Bucket:
     ) -> None:
         self._comm, self._work = comm, None
         self.routes = {piece.param: routes[piece.param] for piece in pieces}
+        self._kinds = {number: _kind(entries[number], routes) for number in self.routes}
         up, up_bytes = pack(
             pieces, lambda p: routes[p.param].up.packet_bytes(p.size, entries[p.param].dtype)
         )
@@ -128,15 +138,28 @@ class Bucket:
         self.buffer_bytes = shared.nbytes + self._received.nbytes + self._result.nbytes
 
         def batches(
-            chosen: Iterable[Piece], packet: Callable[[Piece], Tensor], is_up: bool
+            chosen: list[Piece], packet: Callable[[Piece], Tensor], is_up: bool
         ) -> list[PacketBatch]:
-            return batched(((p, entries[p.param], packet(p)) for p in chosen), routes, is_up)
+            rows: dict[Hashable, list[Row]] = {}
+            for p in chosen:
+                rows.setdefault(self._kinds[p.param], []).append((p, entries[p.param], packet(p)))
+            ways = ((same, same[0][1].dtype, routes[same[0][0].param]) for same in rows.values())
+            return [
+                PacketBatch(same, route.up, dtype)
+                if is_up
+                else PacketBatch(same, route.down, torch.float32)
+                for same, dtype, route in ways
+            ]
 
         owned = [piece for piece in pieces if piece.owner == comm.rank]
         self.to_owners = batches(pieces, lambda p: self._sent[p.owner, up[p]], True)
         self.from_ranks = batches(owned, lambda p: self._received[:, up[p]], True)
         self.to_ranks = batches(owned, lambda p: self._result[down[p]], False)
         self.from_owners = batches(pieces, lambda p: self._gathered[p.owner, down[p]], False)
+
+    def fits(self, entries: Mapping[int, ParamState], routes: Mapping[int, Route]) -> bool:
+        """Whether it is still what the constructor would make."""
+        return all(_kind(entries[number], routes) == kind for number, kind in self._kinds.items())
 
     def send_up(self) -> None:
         self._work = self._comm.start_all_to_all(self._received, self._sent)
@@ -149,18 +172,7 @@ class Bucket:
         self._comm.wait(work)
 
 
-def batched(rows: Iterable[Row], routes: Mapping[int, Route], is_up: bool) -> list[PacketBatch]:
-    """The same pieces fall into the same batches in both directions."""
-    kinds: dict[Hashable, list[Row]] = {}
-    for row in rows:
-        entry = row[1]
-        residuals = "residual" in entry.state, "owner_residual" in entry.state
-        kind = entry.group, entry.dtype, repr(routes[entry.number]), residuals
-        kinds.setdefault(kind, []).append(row)
-    batches = []
-    for same in kinds.values():
-        route, dtype = routes[same[0][1].number], same[0][1].dtype
-        batches.append(
-            PacketBatch(same, *(route.up, dtype) if is_up else (route.down, torch.float))
-        )
-    return batches
+def _kind(entry: ParamState, routes: Mapping[int, Route]) -> Hashable:
+    """What the pieces of one batch have in common, in both directions."""
+    residuals = "residual" in entry.state, "owner_residual" in entry.state
+    return entry.group, entry.dtype, repr(routes[entry.number]), residuals

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scrimp._layout import memory_order, ordered
 from scrimp.codecs import Exact, OneBit
+from scrimp.codecs._codec import saturated
 from scrimp.distributed._checkpoint.spec import StateSpec
 from scrimp.distributed._exchange.base import Exchange
 from scrimp.distributed._exchange.table import ParamState, RuleState
@@ -79,7 +80,8 @@ class LowRankExchange(Exchange):
             # A zero column would stay zero for ever, and a growing one would overflow.
             norms = right.norm(dim=0)
             state["basis"] = torch.where(norms > 0, right / norms, state["basis"])
-            outputs[number].copy_(estimate.view(-1) / scale)
+            output, estimate = outputs[number], estimate.view(-1) / scale
+            output.copy_(saturated(estimate) if output.dtype == torch.float16 else estimate)
         return sum(sent.nbytes for sent in (*means, *rights))
 
     def _means(self, tensors: list[Tensor]) -> list[Tensor]:

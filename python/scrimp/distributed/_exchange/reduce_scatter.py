@@ -58,10 +58,10 @@ class ReduceScatterExchange(Exchange):
         self._last_squares = _ops.sum_squares(inputs, sent.device) * scale**2
         comm.wait(work)
         for piece in own:
-            number, output = piece.param, outputs[piece.param]
-            row = piece, entries[number], received[:, places[piece]]
-            PacketBatch([row], codecs[number], output.dtype).decode(
-                [output], factor / scales[number]
+            number, codec, output = piece.param, codecs[piece.param], outputs[piece.param]
+            batch = PacketBatch(
+                [(piece, entries[number], received[:, places[piece]])], codec, output.dtype
             )
+            batch.decode([output], factor / scales[number], saturates=not codec.lossless)
         self._count_step(sent.nbytes, sum(row.nbytes for row in inputs))
         self._end_step()

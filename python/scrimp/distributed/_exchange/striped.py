@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 
 from scrimp import _ops
-from scrimp.distributed._checkpoint.spec import Counts
+from scrimp.distributed._checkpoint.spec import Counts, sharp_drops
 from scrimp.distributed._comm.communicator import agree
 from scrimp.distributed._exchange.base import Exchange
 from scrimp.distributed._exchange.bucket import Bucket, PacketBatch
 from scrimp.distributed._exchange.table import ShardTable
 from scrimp.distributed._recipe import UNCOMPRESSED
+
+_RATE_MEMORY = 0.9
 
 Reducer = Callable[[PacketBatch, PacketBatch], None]
 """An owner's work: it reads all ranks' packets in the first batch, and fills the second."""
@@ -33,6 +35,8 @@ class StripedExchange(Exchange):
     After a vote that passed, `average` has the owners pass the mean on. To have them do something
     else with it, such as take an optimizer's step, call `send`, `reduce` and `apply` instead.
     """
+
+    _read_clips: Callable[[], list[float]] | None = None
 
     def restart(self, table: ShardTable, counts: Counts) -> None:
         super().restart(table, counts)
@@ -97,7 +101,7 @@ class StripedExchange(Exchange):
         self.send(used)
         self.reduce(pass_on)
         for batch in self.results():
-            batch.decode(batch.cut(outputs), 1 / float(self._scale))
+            batch.decode(batch.cut(outputs), 1 / float(self._scale), saturates=True)
         self._end_step()
 
     def wait(self) -> None:
@@ -118,12 +122,44 @@ class StripedExchange(Exchange):
             total += _ops.mean_squares(*batch.for_kernels(), batch.sizes, cross_terms_only=is_noisy)
         return total
 
-    def follow_clips(self, clips: list[float]) -> None:
-        """Clips a spike's residual too, which the next steps would otherwise apply in full."""
-        before = [*self.counts.last_clips, *[1.0] * len(clips)]
-        self.counts = replace(self.counts, last_clips=tuple(clips))
-        ratios = {i: clip / before[i] for i, clip in enumerate(clips) if clip / before[i] < 0.5}
-        self._scale_residuals("residual", ratios)
+    def follow_clips(self, read_clips: Callable[[], list[float]], at_once: bool) -> None:
+        """Clips a spike's residual too, which the next steps would otherwise apply in full.
+
+        Unless `at_once`, the clips are read only when the residuals are next needed.
+        """
+        self._read_clips = read_clips
+        if at_once:
+            self._settle_clips()
+
+    def follow_rates(self, rates: list[float]) -> None:
+        """Shrinks what the owners still owe when a rate drops, since that scales with the rate."""
+        before = [*self.counts.last_rates, *rates[len(self.counts.last_rates) :]]
+        drops = sharp_drops(before, rates)
+        self._scale_residuals("owner_residual", drops)
+        # A residual is renewed over several steps, and not at all at a rate of zero.
+        kept = [
+            rate if i in drops else max(rate, _RATE_MEMORY * old) if rate else old
+            for i, (old, rate) in enumerate(zip(before, rates, strict=False))
+        ]
+        self.counts = replace(self.counts, last_rates=tuple(kept))
+
+    def resubmit(self, tensor_for: Callable[[int], Tensor | None]) -> None:
+        """Replaces each tensor that has not left yet with what `tensor_for` gives, if anything."""
+        for number in [number for number, old in self._pending.items() if old is not None]:
+            if (new := tensor_for(number)) is not None:
+                self._pending[number] = new
+
+    def require_idle(self, action: str) -> None:
+        super().require_idle(action)
+        self._settle_clips()
+
+    def _settle_clips(self) -> None:
+        read, self._read_clips = self._read_clips, None
+        if read is not None:
+            clips = read()
+            drops = sharp_drops([*self.counts.last_clips, *[1.0] * len(clips)], clips)
+            self._scale_residuals("residual", drops)
+            self.counts = replace(self.counts, last_clips=tuple(clips))
 
     def _prepare_buckets(self) -> None:
         """Brings the buckets that have not left in line with the table and the warm-up."""
@@ -132,7 +168,7 @@ class StripedExchange(Exchange):
         entries = self.table.params
         routes = {n: e.route if self._is_warm else UNCOMPRESSED for n, e in entries.items()}
         for i, pieces in enumerate(self.table.buckets[self._next :], self._next):
-            if i == len(self._buckets) or not self._buckets[i].routes.items() <= routes.items():
+            if i == len(self._buckets) or not self._buckets[i].fits(entries, routes):
                 self._buckets[i : i + 1] = [Bucket(pieces, entries, routes, self.comm)]
         self._buckets_are_for = None if self._next else (self.table.version, self._is_warm)
 
@@ -142,6 +178,7 @@ class StripedExchange(Exchange):
                 entry.state[name].mul_(ratios[entry.group])
 
     def _encode(self, bucket: Bucket) -> None:
+        self._settle_clips()
         # A step has a seed for each rank, and one more for the way down.
         seed = self.counts.steps * (self.comm.size + 1) + self.comm.rank
         absent = bucket.routes.keys() - self._submitted

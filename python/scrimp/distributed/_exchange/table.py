@@ -33,7 +33,7 @@ class ParamState:
         self.shape, self.order = own.shape, memory_order(own)
         self.size = local_size(own) if size is None else size
         self.dtype: torch.dtype = param.dtype.to_real()
-        self.layout = param.shape, param.dtype
+        self._layout = param.shape, param.dtype, own is not param, own.shape
         self.is_plain = own is param and not self.order and not param.is_complex()
         """Whether the kernels can take it, and its gradient, without a new view."""
         self.pieces: list[Piece] = []
@@ -49,6 +49,19 @@ class ParamState:
         if self.is_plain and self.param.is_contiguous():
             return self.param
         return staging.writable(ordered(local_part(self.param), self.order))
+
+    def require_fit(self, param: Tensor) -> None:
+        """Raises unless the pieces that were cut for this entry also fit that parameter."""
+        found = param.shape, param.dtype, _shards.is_dtensor(param), local_part(param).shape
+        if found != self._layout:
+            raise ValueError(
+                f"parameter {self.number} was resized, cast or sharded after the optimizer was "
+                f"built: it was {self._layout[1]} of shape {tuple(self._layout[0])}, and is "
+                f"{param.dtype} of shape {tuple(param.shape)}; build the optimizer last"
+            )
+
+    def rebind(self, param: Tensor) -> None:
+        self.param = param
 
     def take_update(self) -> tuple[Tensor, float]:
         """Removes the update that a checkpoint brought, and returns it with its kept share."""
@@ -69,6 +82,18 @@ class RuleState:
         """The entries to add or replace, for the group's options as they now stand."""
         return {}
 
+    def options(self, group: Group) -> object:
+        """Those that `missing` depends on."""
+        return None
+
+    def shown(self, entry: ParamState) -> State:
+        """The dict that `optimizer.state` has for the parameter."""
+        return entry.state
+
+    def adopted(self, shown: State, entry: ParamState, group: Group) -> State:
+        """The entry's state, checked, after a user's edit of `shown`. It raises ValueError."""
+        return shown
+
     def to_save(self, entry: ParamState, group: Group) -> State:
         return entry.state
 
@@ -83,7 +108,7 @@ class RuleState:
         return plain | {"step": count or 0}
 
 
-@dataclass
+@dataclass(eq=False)
 class ShardTable:
     """The parameters of one exchange, by number, and their partition.
 
@@ -147,6 +172,19 @@ class ShardTable:
             if name not in entry.state:
                 entry.state[name] = torch.zeros(size, dtype=self.residual_dtype, device=self.device)
         entry.state.update(self.rule.missing(entry, group))
+
+    def adopt(self, entry: ParamState, shown: State, group: Group, is_reset: bool) -> None:
+        """Takes on state that a user has edited. What is missing from it starts afresh."""
+        state = {} if is_reset else self.rule.adopted(shown, entry, group)
+        for name, size in self.residual_sizes(entry, ("residual", "owner_residual")).items():
+            if name in state and getattr(state[name], "shape", None) != (size,):
+                raise ValueError(f"its {name} is not a flat tensor of {size} elements")
+            if name in state:
+                state[name] = state[name].to(self.device, self.residual_dtype).contiguous()
+        entry.state = state
+        self.complete(entry, group)
+        # A batch's entries all have the same residuals, and that may have changed.
+        self.version += 1
 
     def count_step(self, numbers: Iterable[int]) -> list[ParamState]:
         """Counts a step for these parameters, and returns their entries in order."""

@@ -1,6 +1,8 @@
 """An optimizer's parameter groups as they now stand: their settings, and their gradients."""
 
+from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
@@ -22,13 +24,12 @@ class ParamGroups:
     def __init__(self, groups: list[Group]) -> None:
         self.groups = groups
         self.params: list[Tensor] = [param for group in groups for param in group["params"]]
+        self.ends = list(accumulate(len(group["params"]) for group in groups))
+        """For each group, the number that follows its last parameter's."""
         self.clips = any(group["max_grad_norm"] is not None for group in groups)
 
     def new_entry(self, number: int) -> ParamState:
-        param, group, end = self.params[number], 0, len(self.groups[0]["params"])
-        while end <= number:
-            group += 1
-            end += len(self.groups[group]["params"])
+        param, group = self.params[number], bisect_right(self.ends, number)
         route = route_for(param, as_recipe(self.groups[group]["codec"]))
         return ParamState(number, param, route, group)
 
@@ -45,17 +46,23 @@ class ParamGroups:
             )
         return facts
 
-    def gradients(
-        self, table: ShardTable, mesh: Mesh, skipped: Container[int]
+    def gradient(self, table: ShardTable, number: int) -> Tensor | None:
+        param, entry = self.params[number], table.params.get(number)
+        return None if param.grad is None else in_memory_order(number, param, param.grad, entry)
+
+    def local_gradients(self, mesh: Mesh, skipped: Container[int]) -> list[Tensor | None]:
+        """Each parameter's gradient by its number. On a mesh, this rank's shard of it."""
+        if not (mesh.axes or skipped):
+            return [param.grad for param in self.params]
+        return [
+            None if p.grad is None or number in skipped else _shards.local_gradient(p, p.grad)
+            for number, p in enumerate(self.params)
+        ]
+
+    def checked(
+        self, gradients: list[Tensor | None], table: ShardTable, mesh: Mesh
     ) -> Iterator[tuple[int, dict[int, Tensor]]]:
-        """For each group, its number and its gradients as an exchange takes them, checked."""
-        gradients = [param.grad for param in self.params]
-        if mesh.axes or skipped:
-            # Before any check can raise, since finishing a DTensor's partial sum is a collective.
-            gradients = [
-                None if grad is None or number in skipped else _shards.local_gradient(param, grad)
-                for number, (param, grad) in enumerate(zip(self.params, gradients, strict=True))
-            ]
+        """For each group, its number and its gradients as an exchange takes them."""
         entries, first = table.params, 0
         device = -1 if table.device.index is None else table.device.index
         for group_number, group in enumerate(self.groups):
@@ -68,7 +75,6 @@ class ParamGroups:
                 is_usual = (
                     entry is not None
                     and entry.is_plain
-                    and entry.param is param
                     and param.dtype is entry.dtype
                     and param.numel() == entry.size
                     and param.get_device() == device
@@ -88,11 +94,8 @@ def in_memory_order(number: int, param: Tensor, grad: Tensor, entry: ParamState 
         raise TypeError(
             f"parameter {number} has a sparse gradient; build its module with sparse=False"
         )
-    if entry and (entry.param is not param or entry.layout != (param.shape, param.dtype)):
-        raise ValueError(
-            f"parameter {number} was replaced, resized or cast after the optimizer was built; "
-            "build the optimizer last"
-        )
+    if entry:
+        entry.require_fit(param)
     order = entry.order if entry else memory_order(local_part(param))
     return ordered(_shards.local_gradient(param, grad), order).contiguous()
 

@@ -10,7 +10,8 @@ rule, and the timing decides only when each stage runs.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,19 +23,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from scrimp._hooks import release_gradients
-from scrimp._layout import Staging, memory_order, ordered
 from scrimp._swap.snapshot import with_plain_tensors
+from scrimp._wrappers import live_modules
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks
 from scrimp.distributed._checkpoint import full_state, rank_state
+from scrimp.distributed._checkpoint.spec import rates_of, refusing_damage
 from scrimp.distributed._comm.communicator import agreeing
 from scrimp.distributed._comm.mesh import form_mesh
 from scrimp.distributed._exchange.base import Vote
 from scrimp.distributed._exchange.striped import StripedExchange
-from scrimp.distributed._exchange.table import ShardTable, local_part
-from scrimp.distributed._recipe import DEFAULT, Recipe, as_recipe, route_for
+from scrimp.distributed._exchange.table import ShardTable
+from scrimp.distributed._recipe import DEFAULT, Recipe
 from scrimp.distributed._sharded import update
+from scrimp.distributed._sharded.clipping import Clip
+from scrimp.distributed._sharded.drift import DriftWatch
+from scrimp.distributed._sharded.edits import Edits
 from scrimp.distributed._sharded.groups import ParamGroups, check_group, in_memory_order, listed
 from scrimp.distributed._sharded.owners import StepContext, new_owner, refuse_extras_beyond
 from scrimp.distributed._sharded.timing import Blocking, DoubleBuffer, Overlap, check_timing
@@ -105,7 +109,9 @@ class ShardedOptimizer(Optimizer):
     ) -> None:
         params, tensors = listed(params)
         self._mesh = ranks = form_mesh(process_group, mesh, data_dim, tensors)
-        comm, self._is_constructed, self._wrappers = ranks.comm, False, Wrappers()
+        comm, modules, self._is_constructed = ranks.comm, live_modules(), False
+        self._wrappers, self._drift = Wrappers(modules), DriftWatch(comm, modules, tensors)
+        self._edits, self._timing = Edits(ranks), Blocking()
         with agreeing(ranks.comms, [], [f"{overlap=} and {double_buffer=}"]) as facts:
             check_timing(overlap, double_buffer, free_gradients, grad_scaler)
             _checks.whole_numbers(
@@ -123,10 +129,7 @@ class ShardedOptimizer(Optimizer):
         table = ShardTable(
             comm.rank, comm.size, comm.device, bucket_size, carried, owner, ranks.place
         )
-        self._exchange, self._timing = (
-            StripedExchange(ranks, table, warmup_steps, overlap),
-            Blocking(),
-        )
+        self._exchange = StripedExchange(ranks, table, warmup_steps, sends_early=overlap)
         ranks.find_tensor_axes(tensors)
         if overlap:
             self._timing = Overlap(ranks, self._submit_early, grad_scaler, free_gradients)
@@ -134,10 +137,9 @@ class ShardedOptimizer(Optimizer):
             self._timing = DoubleBuffer(ranks)
         self._max_skips, self._consecutive_skips, self._has_warned = max_consecutive_skips, 0, False
         self._due: update.Update | None = None
-        self._due_norm: Tensor | None = None
-        self._grad_norm: Tensor | None = None
-        self._followed: object = None
-        self._start_together(first_new=0)
+        self._due_clip: Clip | None = None
+        self._last_clip: Clip | None = None
+        self._admit()
         self._is_constructed = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -158,8 +160,9 @@ class ShardedOptimizer(Optimizer):
                 self._skip(vote)
                 return loss
             self._consecutive_skips = 0
+            self._drift.check()
             # 2. Each rank encodes its gradients, and sends each stripe to its owner.
-            self._follow_groups(groups, sorted(vote.used - exchange.table.params.keys()))
+            self._follow_groups(groups, vote.used)
             exchange.send(vote.used)
             # 3. The owner averages them, steps, and sends the update to all.
             self._start_owners(groups, vote)
@@ -180,23 +183,36 @@ class ShardedOptimizer(Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The mean gradient's norm before clipping, in the last update. Needs `max_grad_norm`."""
-        return self._grad_norm
+        return None if self._last_clip is None else self._last_clip.read_norm().float()
+
+    @property
+    def state(self) -> defaultdict[Tensor, State]:
+        """This rank's stripes of each parameter's state. Edits take effect in the next step."""
+        self._wait()
+        states: defaultdict[Tensor, State] = vars(self)["state"]
+        return states
+
+    @state.setter
+    def state(self, states: defaultdict[Tensor, State]) -> None:
+        self._wait()
+        vars(self)["state"] = states
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, and gives every rank the first rank's weights for it."""
         if not self._is_constructed:
             return self._add_locally(param_group)
         self.flush()
-        group_count, param_count = len(self.param_groups), len(self._params)
+        group_count = len(self.param_groups)
         try:
             with agreeing(self._mesh.comms, []) as facts:
+                self._edits.adopt(self._exchange.table, ParamGroups(self.param_groups), self.state)
                 self._add_locally(param_group)
                 facts += self._facts()
         except Exception:
             del self.param_groups[group_count:]
             raise
         self._mesh.find_tensor_axes(self._params)
-        return self._start_together(param_count)
+        return self._admit()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -217,9 +233,10 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> StateDict:
         """This rank's part, with its residuals. It never communicates: save one file a rank."""
-        self._timing.wait()
+        table, place, states = self._exchange.table, self._mesh.place, self.state
         self._exchange.require_idle("saving")
-        table, place = self._exchange.table, self._mesh.place
+        with torch.no_grad():
+            self._edits.adopt(table, ParamGroups(self.param_groups), states)
         parts, record = rank_state.save(table, self._exchange.counts, self.param_groups)
         name = rank_state.own_name(table)
         if self._timing.is_late:
@@ -251,19 +268,25 @@ class ShardedOptimizer(Optimizer):
         Anything that does not fit raises ValueError and changes nothing. It never communicates.
         """
 
+        @refusing_damage()
         def restore(saved: StateDict) -> dict[Tensor, State]:
             live, new_entry = self.param_groups, ParamGroups(self.param_groups).new_entry
             states = {n: state for n, _, _, state in _checkpoint.saved_states(live, saved)}
             groups = _checkpoint.merged_groups(live, saved, self._owner.rules)
             table, counts = rank_state.load(self._exchange.table, saved, states, groups, new_entry)
             self._exchange.restart(table, counts)
-            self._consecutive_skips, self._due, self._followed = 0, None, None
-            return {entry.param: entry.state for entry in table.params.values()}
+            self._consecutive_skips, self._due = 0, None
+            saved_groups.extend(saved["param_groups"])
+            return {entry.param: self._owner.shown(entry) for entry in table.params.values()}
 
-        self._timing.wait()
+        saved_groups: list[Group] = []
+        self._wait()
         _checkpoint.load(self, state_dict, self._owner.rules, restore)
         self.param_groups[0].pop("exchange", None)
-        self._follow_groups(ParamGroups(self.param_groups))
+        for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
+            for key in self._owner.group_keys - saved_group.keys():
+                group.pop(key, None)
+        self._follow_options(ParamGroups(self.param_groups))
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a ShardedOptimizer holds a process group; save its state_dict() instead")
@@ -274,22 +297,37 @@ class ShardedOptimizer(Optimizer):
 
     def _submit(self, groups: ParamGroups) -> list[str]:
         """Submits the gradients that the backward has not, and returns the step's facts."""
-        exchange, has_scaler = self._exchange, getattr(self, "found_inf", None) is not None
-        taken, scale = self._timing.end_backward(getattr(self, "grad_scale", None), has_scaler)
-        for group, gradients in groups.gradients(exchange.table, self._mesh, taken):
-            copies = {number: gradients.pop(number) for number in self._copies & gradients.keys()}
+        exchange, taken = self._exchange, self._timing.taken()
+        # Before any check can raise, since finishing a DTensor's partial sum is a collective.
+        local = groups.local_gradients(self._mesh, taken)
+        loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        is_unscaled = loss_scale is None and found_inf is not None
+        scale = self._timing.end_backward(loss_scale, has_scaler=found_inf is not None)
+        self._edits.adopt(exchange.table, groups, self.state)
+        for group, gradients in groups.checked(local, exchange.table, self._mesh):
+            copies = {n: gradients.pop(n) for n in self._edits.copies & gradients.keys()}
             exchange.submit(copies, scale, None)
             exchange.submit(gradients, scale, group)
+        if taken and is_unscaled:
+            exchange.resubmit(partial(groups.gradient, exchange.table))
         self._wrappers.require_attached(groups.params)
-        return [self._options, *groups.settings()]
+        return self._facts() if self._edits.unshared else [self._options, *groups.settings()]
 
-    def _submit_early(self, number: int, gradient: Tensor, scale: float) -> bool:
-        # A checkpoint from when the parameter was frozen has taken it out of the table again.
-        if entry := self._exchange.table.params.get(number):
-            gradients = {number: in_memory_order(number, entry.param, gradient, entry)}
-            self._exchange.submit(gradients, scale, None if number in self._copies else entry.group)
-            self._exchange.send_ready()
-        return entry is not None
+    def _submit_early(self, number: int, param: Tensor, gradient: Tensor, scale: float) -> bool:
+        exchange = self._exchange
+        try:
+            if exchange.is_idle:
+                self._edits.adopt(exchange.table, ParamGroups(self.param_groups), self.state)
+        except (TypeError, ValueError):
+            return False  # step() will raise this again, and there on every rank.
+        # It may have been replaced, or a checkpoint from when it was frozen may have been loaded.
+        entry = exchange.table.params.get(number)
+        if entry is None or entry.param is not param:
+            return False
+        label = None if number in self._edits.copies else entry.group
+        exchange.submit({number: in_memory_order(number, param, gradient, entry)}, scale, label)
+        exchange.send_ready()
+        return True
 
     def _skip(self, vote: Vote) -> None:
         self._consecutive_skips += 1
@@ -305,24 +343,23 @@ class ShardedOptimizer(Optimizer):
             message = f"every rank skipped a step: {cause}. stats() counts further skips"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _follow_groups(self, groups: ParamGroups, joining: Sequence[int] = ()) -> None:
-        """Adds parameters to the table, and brings codecs and state in line with the groups."""
-        options = [(group["codec"], self._owner.state_options(group)) for group in groups.groups]
-        if not joining and options == self._followed:
-            return
-        table, self._followed = self._exchange.table, options
-        table.place_new(list(map(groups.new_entry, joining)))
-        for entry in table.params.values():
-            group = groups.groups[entry.group]
-            table.reroute(entry, route_for(entry.param, as_recipe(group["codec"])))
-            table.complete(entry, group)
-            self.state[entry.param] = entry.state
-        self._timing.watch(table.params.values())
+    def _follow_groups(self, groups: ParamGroups, trained: Iterable[int]) -> None:
+        """The part of following the user's edits that all ranks have to do together."""
+        if self._edits.share_weights():
+            self._drift.cover(groups.params)
+        self._follow_options(groups, sorted(trained - self._exchange.table.params.keys()))
+
+    def _follow_options(self, groups: ParamGroups, joining: Sequence[int] = ()) -> None:
+        table = self._exchange.table
+        if self._edits.follow_options(table, groups, self.state, joining):
+            self._timing.watch(table.params.values())
 
     def _start_owners(self, groups: ParamGroups, vote: Vote) -> None:
         exchange, owner = self._exchange, self._owner
         entries = exchange.table.count_step(vote.used)
         context = owner.context(groups.groups, entries, exchange.owner_seed, self._timing.is_late)
+        self._edits.note(self.state)
+        exchange.follow_rates(rates_of(groups.groups))
         kept_shares = list(map(owner.kept_share, context.groups))
         self._due = update.Update(entries, context.groups, kept_shares, exchange.counts.steps)
         self._timing.start(partial(self._reduce, context, vote))
@@ -333,26 +370,32 @@ class ShardedOptimizer(Optimizer):
         if self._timing.is_late:
             exchange.wait()
 
-    def _clips(self, context: StepContext, vote: Vote) -> list[float]:
+    def _clips(self, context: StepContext, vote: Vote) -> Sequence[float | Tensor]:
         """What each group's gradients are multiplied by, for the norm of the whole model's mean."""
-        limits, self._due_norm = [group["max_grad_norm"] for group in context.groups], None
+        limits, self._due_clip = [group["max_grad_norm"] for group in context.groups], None
         counted = {e.number for e in context.entries if limits[e.group]} if any(limits) else set()
         if not counted and not (any(limits) and self._mesh.axes):
             return [1.0] * len(limits)
         squares = sum(v for group, v in vote.squares.items() if group is not None and limits[group])
-        share = self._exchange.share_of_norm(counted - self._copies, squares)
-        norm = max(self._mesh.all_reduce(share).item(), 0.0) ** 0.5
-        self._due_norm = torch.tensor(norm, dtype=torch.float32)
-        clips = [1.0 if limit is None else min(1.0, limit / (norm + 1e-6)) for limit in limits]
-        self._exchange.follow_clips(clips)
-        return clips
+        share = self._exchange.share_of_norm(counted - self._edits.copies, squares)
+        clip = self._due_clip = Clip(self._mesh.all_reduce(share), limits)
+        self._exchange.follow_clips(clip.read_factors, at_once=not clip.is_on_gpu)
+        return clip.factors()
+
+    def _wait(self) -> None:
+        """Waits for the owner's stage, and keeps what its rule wrote into the groups."""
+        if self._is_constructed:
+            self._timing.wait()
+            changes = self._owner.take_group_changes()
+            for group, changed in zip(self.param_groups, changes, strict=False):
+                group.update(changed)
 
     def _apply(self) -> None:
-        self._timing.wait()
+        self._wait()
         due, self._due = self._due, None
         if due is not None:
             self._exchange.apply(due.apply)
-            self._grad_norm = self._due_norm
+            self._last_clip = self._due_clip
 
     def _add_locally(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -381,17 +424,9 @@ class ShardedOptimizer(Optimizer):
         ]
 
     @torch.no_grad()
-    def _start_together(self, first_new: int) -> None:
-        """Gives all replicas the first one's new weights. Frozen ones never travel again."""
-        groups = ParamGroups(self.param_groups)
-        params = groups.params
-        self._copies = {number for number, param in enumerate(params) if self._mesh.is_copy(param)}
-        release_gradients(params[first_new:])
-        for param in map(local_part, params[first_new:]):
-            staging = Staging()
-            self._mesh.comm.broadcast(staging.addressable(ordered(param, memory_order(param))))
-            staging.write_back()
-            torch.autograd.graph.increment_version(param)
-        self._follow_groups(
-            groups, [n for n in range(first_new, len(params)) if params[n].requires_grad]
-        )
+    def _admit(self) -> None:
+        """Takes in the parameters of new groups. Frozen ones join with their first gradient."""
+        table, groups = self._exchange.table, ParamGroups(self.param_groups)
+        self._edits.adopt_parameters(table, groups, self.state)
+        trained = [n for n in self._edits.unshared if groups.params[n].requires_grad]
+        self._follow_groups(groups, trained)

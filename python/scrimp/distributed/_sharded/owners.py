@@ -4,7 +4,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from scrimp import _ops, optim
+from scrimp import _ops, _torch_private, optim
 from scrimp._layout import Staging
 from scrimp.codecs._builtin import KernelCodec
 from scrimp.distributed._checkpoint.spec import StateSpec
@@ -44,10 +44,12 @@ class Owner(RuleState, ABC):
 
     rules: GroupRules
     defaults: Group
+    group_keys: Set[str] = frozenset()
+    """The keys that its steps have written into groups."""
 
     @abstractmethod
     def reducer(
-        self, context: StepContext, clips: Sequence[float], received: Iterable[PacketBatch]
+        self, context: StepContext, clips: Sequence[float | Tensor], received: Iterable[PacketBatch]
     ) -> Callable[[PacketBatch, PacketBatch], None]:
         """What steps each batch, with each group's gradients multiplied by its clip.
 
@@ -68,9 +70,9 @@ class Owner(RuleState, ABC):
             }
         return StepContext(groups, entries, weights, seed)
 
-    def state_options(self, group: Group) -> object:
-        """The options that `missing` depends on."""
-        return None
+    def take_group_changes(self) -> Sequence[Group]:
+        """What the last step wrote into each group, such as a count, for the caller to keep."""
+        return ()
 
     def kept_share(self, group: Group) -> float:
         """What every rank multiplies the weights by. That part of a step need not travel."""
@@ -101,12 +103,16 @@ class FusedOwner(Owner):
         self.spec = StateSpec(rule.name, {"step": "shared"}, signed)
 
     def reducer(
-        self, context: StepContext, clips: Sequence[float], received: Iterable[PacketBatch]
+        self, context: StepContext, clips: Sequence[float | Tensor], received: Iterable[PacketBatch]
     ) -> Callable[[PacketBatch, PacketBatch], None]:
         return partial(self._step, context, clips)
 
     def _step(
-        self, context: StepContext, clips: Sequence[float], source: PacketBatch, target: PacketBatch
+        self,
+        context: StepContext,
+        clips: Sequence[float | Tensor],
+        source: PacketBatch,
+        target: PacketBatch,
     ) -> None:
         group, codec = context.groups[source.group], target.codec
         call = self._rule.call(group | {"max_grad_norm": None})
@@ -143,7 +149,7 @@ class FusedOwner(Owner):
         """It does so only for decay that `kept_share` leaves to it."""
         return bool(group["weight_decay"]) and self.kept_share(group) == 1
 
-    def state_options(self, group: Group) -> object:
+    def options(self, group: Group) -> object:
         return group["state_bits"], self._rule.active_slots(group)
 
     def missing(self, entry: ParamState, group: Group) -> State:
@@ -166,6 +172,27 @@ class FusedOwner(Owner):
         if found != expected:
             raise ValueError(f"it holds {found}, but this rank needs {expected}")
         return self._converted(saved, bits, entry, group)
+
+    def adopted(self, shown: State, entry: ParamState, group: Group) -> State:
+        bits: Any = shown.setdefault("bits", group["state_bits"])
+        shown["step"] = _count(shown.get("step", 0))
+        for slot in self._rule.slots:
+            if (array := shown.pop(slot.name, None)) is None:
+                continue
+            form = isinstance(array, Tensor) and (array.dtype, *array.shape)
+            if form == (flat_dtype(bits), flat_length(entry.owned, bits)):
+                shown[slot.name] = array.to(entry.param.device).contiguous()
+            elif form and form[0].is_floating_point and form[1:] == (entry.owned,):
+                wide = array.to(entry.param.device, torch.float32).contiguous()
+                shown[slot.name] = placed(
+                    convert_flat(wide, 32, bits, entry.owned, slot.signed), group
+                )
+            else:
+                shown[slot.name] = array
+                raise ValueError(
+                    f"its {slot.name} is {form or array!r}, for {entry.owned} elements"
+                )
+        return shown
 
     def from_plain(self, plain: State, count: int | None) -> State:
         state = {k: v for k, v in plain.items() if v is not None and k != "order"}
@@ -197,6 +224,13 @@ class TorchOwner(Owner, GroupRules):
         self.rules, self.defaults, self._arguments = self, self._inner.defaults | extras, arguments
         self.name = f"{optimizer_class.__module__}.{optimizer_class.__name__}"
         self.telltale_keys = tuple(self._inner.defaults)
+        # Some optimizers put more into a group than their defaults.
+        self._first_group = {
+            k: v
+            for k, v in self._inner.param_groups[0].items()
+            if k not in (*self.defaults, "params")
+        }
+        self._changes: list[Group] = []
         example = self._require_elementwise()
         self.spec = StateSpec(
             self.name, {k: "shared" for k, v in example.items() if not _is_array(v)}
@@ -206,7 +240,7 @@ class TorchOwner(Owner, GroupRules):
         check_max_grad_norm(group["max_grad_norm"])
 
     def reducer(
-        self, context: StepContext, clips: Sequence[float], received: Iterable[PacketBatch]
+        self, context: StepContext, clips: Sequence[float | Tensor], received: Iterable[PacketBatch]
     ) -> Callable[[PacketBatch, PacketBatch], None]:
         def own_weights(entry: ParamState) -> Tensor:
             # Also where this rank owns nothing, so that its keys and counts match the others'.
@@ -217,7 +251,10 @@ class TorchOwner(Owner, GroupRules):
         gradients = {number: torch.empty_like(weights) for number, weights in copies.items()}
         for batch in received:
             batch.decode([gradients[piece.param][piece.owned_span] for piece in batch.pieces])
-        self._inner.param_groups = [group | {"params": []} for group in context.groups]
+        self._inner.param_groups = [
+            copy.deepcopy(self._first_group) | group | {"params": []} for group in context.groups
+        ]
+        versions = [{k: _version(v) for k, v in group.items()} for group in context.groups]
         self._inner.state = defaultdict(dict)
         for entry in context.entries:
             weights = copies[entry.number]
@@ -225,6 +262,11 @@ class TorchOwner(Owner, GroupRules):
             self._inner.param_groups[entry.group]["params"].append(weights)
             self._inner.state[weights] = entry.state["inner"]
         self._inner.step()
+        self._changes = [
+            {k: v for k, v in after.items() if k != "params" and before.get(k) != _version(v)}
+            for before, after in zip(versions, self._inner.param_groups, strict=True)
+        ]
+        self.group_keys = self.group_keys | {key for group in self._changes for key in group}
         self._inner.param_groups, self._inner.state = [], defaultdict(dict)
         for entry in context.entries:
             copies[entry.number].sub_(own_weights(entry)).grad = None
@@ -234,6 +276,24 @@ class TorchOwner(Owner, GroupRules):
             target.encode(moves, _residuals(target, context.groups[target.group]), context.seed)
 
         return encode
+
+    def take_group_changes(self) -> Sequence[Group]:
+        changes, self._changes = self._changes, []
+        return changes
+
+    def shown(self, entry: ParamState) -> State:
+        inner: State = entry.state["inner"]
+        return inner
+
+    def adopted(self, shown: State, entry: ParamState, group: Group) -> State:
+        for name, value in shown.items():
+            if _is_array(value) and value.dim() == 1 and len(value) != entry.owned:
+                raise ValueError(f"its {name} has {len(value)} elements, not {entry.owned}")
+            if _is_array(value):
+                shown[name] = value.to(entry.param.device)
+        if not shown and shown is not entry.state["inner"]:
+            return {}
+        return entry.state | {"inner": shown}
 
     def missing(self, entry: ParamState, group: Group) -> State:
         if "inner" in entry.state:
@@ -308,6 +368,17 @@ def refuse_extras_beyond(accepted: Container[str], options: Group) -> None:
                 f"this optimizer_class does not take {name}={options[name]!r}; use a class of "
                 "scrimp.optim"
             )
+
+
+def _count(step: Any) -> int:
+    if not (isinstance(step, int | float | Tensor) and step >= 0):
+        raise ValueError(f"its step is {step!r}")
+    return int(step)
+
+
+def _version(value: object) -> tuple[int, int]:
+    """Differs once the value has been replaced or, if it is a tensor, changed in place."""
+    return id(value), _torch_private.version(value) if isinstance(value, Tensor) else 0
 
 
 def _own_copy(value: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scrimp import _torch_private
+from scrimp import _cuda, _torch_private
 from scrimp._hooks import claim_gradient
 from scrimp.distributed._comm.mesh import Mesh
 from scrimp.distributed._exchange.table import ParamState
@@ -34,11 +34,13 @@ class Blocking:
     def watch(self, entries: Iterable[ParamState]) -> None:
         """Is told of the parameters that take part, whenever those change."""
 
-    def end_backward(
-        self, loss_scale: Tensor | None, has_scaler: bool
-    ) -> tuple[Collection[int], Any]:
-        """The parameters whose gradients were submitted already, and the scale of the rest."""
-        return (), 1.0 if loss_scale is None else 1 / loss_scale.double().sum()
+    def taken(self) -> Collection[int]:
+        """The parameters whose gradients the backward has submitted."""
+        return ()
+
+    def end_backward(self, loss_scale: Tensor | None, has_scaler: bool) -> float | Tensor:
+        """Returns what undoes the loss scale of the gradients that have yet to be sent."""
+        return 1.0 if loss_scale is None else 1 / loss_scale.double().sum()
 
     def start(self, reduce: Callable[[], None]) -> None:
         reduce()
@@ -66,9 +68,7 @@ class Overlap(Blocking):
     can refuse a second backward or a later edit. `submit` returns whether it took the gradient.
     """
 
-    def __init__(
-        self, mesh: Mesh, submit: Callable[[int, Tensor, float], bool], scaler: Any, frees: bool
-    ) -> None:
+    def __init__(self, mesh: Mesh, submit: Callable[..., bool], scaler: Any, frees: bool) -> None:
         super().__init__()
         for axis in mesh.axes:
             if not axis.cuts_tensors:
@@ -80,15 +80,21 @@ class Overlap(Blocking):
         # Ranks send a bucket at different times, so others' collectives must not share its group.
         mesh.comm.isolate()
         self._submit, self._scaler, self._frees = weakref.WeakMethod(submit), scaler, frees
-        self._watched: set[int] = set()
+        self._claims: dict[int, tuple[Tensor, Callable[[], object]]] = {}
         self._taken: dict[int, tuple[Tensor, Tensor | None, int]] = {}
         self._scale, self._wrapper_is_paused = 1.0, False
 
     def watch(self, entries: Iterable[ParamState]) -> None:
         for entry in entries:
-            if entry.number not in self._watched and entry.param.requires_grad:
-                self._watched.add(entry.number)
-                claim_gradient(entry.param, self, partial(Overlap._take, number=entry.number))
+            number, param = entry.number, entry.param
+            if number in self._claims and self._claims[number][0] is not param:
+                self._claims.pop(number)[1]()
+            if number not in self._claims and param.requires_grad:
+                take = partial(Overlap._take, number=number)
+                self._claims[number] = param, claim_gradient(param, self, take)
+
+    def taken(self) -> Collection[int]:
+        return self._taken
 
     def follow_wrapper(self, is_paused: bool) -> None:
         self._wrapper_is_paused = is_paused
@@ -108,14 +114,12 @@ class Overlap(Blocking):
             return
         if not self._taken and self._scaler is not None:
             self._scale = 1 / self._scaler.get_scale()
-        if submit(number, gradient, self._scale):
+        if submit(number, param, gradient, self._scale):
             if self._frees:
                 param.grad = None
             self._taken[number] = param, param.grad, _torch_private.version(gradient)
 
-    def end_backward(
-        self, loss_scale: Tensor | None, has_scaler: bool
-    ) -> tuple[Collection[int], Any]:
+    def end_backward(self, loss_scale: Tensor | None, has_scaler: bool) -> float | Tensor:
         """Raises if what was sent is not what the step is meant to use."""
         taken, self._taken = self._taken, {}
         if taken and has_scaler and self._scaler is None:
@@ -131,46 +135,64 @@ class Overlap(Blocking):
                     f"the gradient of parameter {number} was changed after overlap=True had sent "
                     "it. Clip with max_grad_norm=, or drop overlap"
                 )
-        return (
-            (taken.keys(), self._scale) if taken else super().end_backward(loss_scale, has_scaler)
-        )
+        # After the scaler's unscale_(), the gradients that have not left have no scale any more.
+        if not taken or (has_scaler and loss_scale is None):
+            return super().end_backward(loss_scale, has_scaler)
+        return self._scale
 
 
 class DoubleBuffer(Blocking):
-    """Runs the second stage on a thread of its own, while the next batch is computed.
+    """Runs the owner's stage while the next batch is computed, on connections of its own.
 
-    It owns that thread. Only one thread at a time starts collectives, on connections that nothing
-    else uses, since the caller waits for the other thread before it touches the exchange.
+    NCCL needs one order of collectives across all groups, the user's too, and its waits hold up
+    only a stream. So there `step()` itself queues the stage, on a second stream. gloo's waits hold
+    up the host, and its groups are independent, so there the stage runs on a second thread. The
+    caller waits for that thread before it touches the exchange again.
     """
 
     is_late = True
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
+        self._comm, device = mesh.comm, mesh.comm.device
+        self._thread = None if mesh.comm.waits_on_stream else ThreadPoolExecutor(1, "scrimp")
         for comm in mesh.comms:
-            comm.isolate()
-        self._comm, self._thread = mesh.comm, ThreadPoolExecutor(1, "scrimp")
-        device = mesh.comm.device
-        # On the caller's stream, waiting for a collective would hold up the next forward.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._future: Future[None] | None = None
+            # The thread must start no collective of NCCL's, even for the norm of a divided model.
+            comm.isolate("gloo" if self._thread and comm.waits_on_stream else None)
+        self._stream = _cuda.new_stream(device) if _cuda.is_gpu(device) else None
+        self._outcome: Future[None] | None = None
 
     def start(self, reduce: Callable[[], None]) -> None:
         if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self._comm.device))
-        self._future = self._thread.submit(self._run, reduce)
+            self._stream.wait_stream(_cuda.current_stream(self._comm.device))
+        if self._thread is not None:
+            self._outcome = self._thread.submit(self._run_on_thread, reduce)
+            return
+        self._outcome = Future()
+        try:
+            self._run(reduce)
+        except BaseException as error:
+            self._outcome.set_exception(error)
+            raise
+        self._outcome.set_result(None)
 
     def wait(self) -> None:
         """After an error it raises every time, since the ranks no longer agree on what was sent."""
-        if self._future is not None:
+        if self._outcome is not None:
             with self._comm.waiting():
-                self._future.result()
-            self._future = None
+                self._outcome.result()
+            self._outcome = None
             if self._stream is not None:
-                torch.cuda.current_stream(self._comm.device).wait_stream(self._stream)
+                _cuda.current_stream(self._comm.device).wait_stream(self._stream)
+
+    def _run_on_thread(self, reduce: Callable[[], None]) -> None:
+        if self._stream is not None:
+            # A new thread starts on GPU 0, and would open a context there.
+            _cuda.api.set_device(self._stream.device_index)
+        self._run(reduce)
 
     def _run(self, reduce: Callable[[], None]) -> None:
-        on_stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        on_stream = nullcontext() if self._stream is None else _cuda.on_stream(self._stream)
         with torch.no_grad(), self._comm.in_background(), on_stream:
             reduce()
 

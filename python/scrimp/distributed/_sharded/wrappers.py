@@ -4,23 +4,23 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
-from scrimp._hooks import find_wrappers, wrappers_of
+from scrimp._wrappers import watch_wrappers
 from scrimp.distributed import _checks
 
 
 class Wrappers:
     """It owns the set of wrappers that are attached, and silences those."""
 
-    def __init__(self) -> None:
-        find_wrappers()
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._watch = watch_wrappers(modules)
         self._attached: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
     def require_attached(self, params: Sequence[Tensor]) -> None:
-        if wrappers_of(map(id, params), ignored=self._attached):
+        if self._watch.around(map(id, params), ignored=self._attached):
             raise RuntimeError(
                 "a DistributedDataParallel wrapper also reduces these gradients, so they travel "
                 "twice; drop the wrapper, or call optimizer.attach(wrapper)"

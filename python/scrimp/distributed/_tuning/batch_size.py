@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from scrimp._hooks import find_wrappers, wrappers_of
 from scrimp._torch_private import parallel as _private
+from scrimp._wrappers import live_modules, watch_wrappers
 from scrimp.distributed import _checks
 from scrimp.distributed._comm.communicator import Communicator, agree
 from scrimp.distributed._comm.mesh import communicator_for
@@ -220,8 +220,8 @@ class AutoBatchSize:
     def _require_visible_wrappers(self) -> None:
         if isinstance(self._optimizer, ShardedOptimizer):
             return
-        find_wrappers()
-        if wrappers_of(map(id, self._model.parameters()), ignored=wrappers_in(self._model)):
+        watch = watch_wrappers(live_modules())
+        if watch.around(map(id, self._model.parameters()), ignored=wrappers_in(self._model)):
             raise ValueError("the model has a DistributedDataParallel wrapper; pass the wrapper")
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from scrimp import _cuda
 from scrimp.distributed import _registry
 from scrimp.distributed._exchange.table import local_part
 from scrimp.optim import _shards
@@ -120,8 +121,8 @@ def _generator_restorers() -> list[Callable[[], object]]:
         partial(torch.set_rng_state, torch.get_rng_state()),
         partial(random.setstate, random.getstate()),
     ]
-    if torch.cuda.is_initialized():
-        restorers.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+    if _cuda.api.is_initialized():
+        restorers.append(partial(_cuda.api.set_rng_state_all, _cuda.api.get_rng_state_all()))
     if (numpy := sys.modules.get("numpy")) is not None:
         restorers.append(partial(numpy.random.set_state, numpy.random.get_state()))
     return restorers

@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
+from scrimp import _cuda
 from scrimp.distributed._comm.communicator import Communicator, agree
 
 
@@ -16,8 +15,8 @@ class Stopwatch:
     repeats: int
 
     def now(self) -> float:
-        if self.comm.device.type == "cuda":
-            torch.cuda.synchronize(self.comm.device)
+        if _cuda.is_gpu(self.comm.device):
+            _cuda.synchronize(self.comm.device)
         return time.perf_counter()
 
     def seconds(self, work: Callable[[], object]) -> float:
