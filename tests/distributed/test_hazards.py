@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 import warnings
 from unittest import mock
 
@@ -35,10 +36,10 @@ def drop_optimizers(_, option):
         train(sharded(params, **{option: True}), params, range(2))
     dist.barrier()
     # A thread takes a moment to end, once it has been told to.
-    for _ in range(500):
-        if held() == before:
-            break
-    assert held() == before
+    deadline = time.monotonic() + 30
+    while (after := held()) != before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert after == before, (before, after)
     # Making our groups must not put torch's names for the user's out of step.
     dist.barrier(dist.new_group())
 

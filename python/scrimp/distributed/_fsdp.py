@@ -215,9 +215,9 @@ def _times_the_mean(op: Any, ranks: int) -> float:
 class ShardExchange:
     """What `compress_fsdp` returns. Save its `state_dict()` with the optimizer's."""
 
-    def __init__(self, units: list[_Unit], comm: ProcessGroupCommunicator) -> None:
-        self._exchanges, self._comm = [unit.exchange for unit in units], comm
-        self._sources = {n: source for unit in units for n, source in unit.sources.items()}
+    def __init__(self, scatters: list[_Unit], link: ProcessGroupCommunicator) -> None:
+        self._exchanges, self._comm = [unit.exchange for unit in scatters], link
+        self._sources = {n: source for unit in scatters for n, source in unit.sources.items()}
         # By global rank: under tensor or pipeline parallelism, several groups save side by side.
         self._name = part_name(dist.get_rank(), dist.get_world_size())
 

@@ -302,7 +302,11 @@ class ShardedOptimizer(Optimizer):
         local = groups.local_gradients(self._mesh, taken)
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         is_unscaled = loss_scale is None and found_inf is not None
-        scale = self._timing.end_backward(loss_scale, has_scaler=found_inf is not None)
+        try:
+            scale = self._timing.end_backward(loss_scale, has_scaler=found_inf is not None)
+        finally:
+            # A wrapper that reduces also edits gradients, and is then the better explanation.
+            self._wrappers.require_attached(groups.params)
         self._edits.adopt(exchange.table, groups, self.state)
         for group, gradients in groups.checked(local, exchange.table, self._mesh):
             copies = {n: gradients.pop(n) for n in self._edits.copies & gradients.keys()}
@@ -310,7 +314,6 @@ class ShardedOptimizer(Optimizer):
             exchange.submit(gradients, scale, group)
         if taken and is_unscaled:
             exchange.resubmit(partial(groups.gradient, exchange.table))
-        self._wrappers.require_attached(groups.params)
         return self._facts() if self._edits.unshared else [self._options, *groups.settings()]
 
     def _submit_early(self, number: int, param: Tensor, gradient: Tensor, scale: float) -> bool:
