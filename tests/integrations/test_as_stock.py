@@ -109,6 +109,8 @@ class Manual(Module):
         optimizer.zero_grad(set_to_none=False)
         with optimizer.toggle_model(sync_grad=False):
             self.manual_backward(self.loss(x * 2))
+        with self.trainer.model.no_sync():
+            self.manual_backward(self.loss(x * 3))
         self.manual_backward(self.loss(x))
         self.clip(optimizer)
         optimizer.step()
@@ -134,8 +136,8 @@ def fit(module, is_ours, resume=None, budget=None, **options):
     kind = partial(integrations.LightningStrategy, budget=budget)
     strategy = (kind if is_ours else pl.strategies.DDPStrategy)(find_unused_parameters=True)
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
-    options = {"max_epochs": 1, "enable_checkpointing": False, **quiet, **options}
-    trainer = pl.Trainer(accelerator="cpu", num_nodes=2, strategy=strategy, **options)
+    defaults = {"strategy": strategy, "max_epochs": 1, "enable_checkpointing": False, **quiet}
+    trainer = pl.Trainer(accelerator="cpu", num_nodes=2, **defaults | options)
     plugin, callbacks = trainer.precision_plugin, list(trainer.callbacks)
     validation = images() if "val_check_interval" in options else None
     with contextlib.suppress(Stop):
@@ -196,6 +198,8 @@ def lightning_manual_steps_that_cannot_work(_):
     module.clip = lambda _: nn.utils.clip_grad_norm_(module.parameters(), 0.1)
     with pytest.warns(UserWarning, match="gradients were edited.*self.clip_gradients"):
         fit(module, True)
+    with pytest.raises(ValueError, match="ddp_comm_hook would never run"):
+        fit(module, True, strategy=integrations.LightningStrategy(ddp_comm_hook=print))
     with pytest.raises(ValueError, match=r"call scrimp\.memory\.fit\(network"):
         fit(module, True, budget="50%")
     module.configure_optimizers = lambda: sgd(module.maker.parameters(), True)
@@ -318,6 +322,15 @@ def trainer_resumes_exactly_with_double_buffering(folder):
     assert_equal(run(), run(str(folder / "checkpoint-2")))
 
 
+def trainer_clips_beside_the_optimizers_own_limit_with_an_empty_group(folder):
+    def run(extras, **options):
+        model = classifier().requires_grad_(False)
+        model.classifier.weight.requires_grad_()  # The group without weight decay is then empty.
+        return trained(new_trainer(folder, extras, model, **options))
+
+    assert_near(run({"codec": Exact(), "max_grad_norm": 0.01}), run(None, max_grad_norm=0.01))
+
+
 def trainer_conversion(folder):
     saving = {"save_strategy": "steps", "save_steps": 2}
     expected = trained(new_trainer(folder, {"codec": Exact()}, **saving))
@@ -432,6 +445,7 @@ ON_TWO_RANKS = [
     lightning_conversion,
     trainer_endings,
     trainer_resumes_exactly_with_double_buffering,
+    trainer_clips_beside_the_optimizers_own_limit_with_an_empty_group,
     trainer_conversion,
     accelerate_clipping_that_cannot_work,
     accelerate_conversion,
@@ -487,11 +501,6 @@ def test_trainer_refuses_to_clip_or_scale_before_a_step_in_the_backward(tmp_path
     assert_equal(weights_of(trainer.model), weights_of(classifier()))
 
 
-def test_trainer_keeps_a_lower_limit_of_the_optimizers_own(tmp_path):
-    ours = new_trainer(tmp_path, {"max_grad_norm": 0.001})
-    assert_near(trained(ours), trained(new_trainer(tmp_path, None, max_grad_norm=0.001)))
-
-
 def test_trainer_counts_gradients_outside_the_optimizer_as_the_stock_one_does(tmp_path):
     def run(package, extras):
         model = classifier()
@@ -537,6 +546,14 @@ def test_accelerate_clips_two_sets_of_parameters_each_by_its_own_norm(norm_type)
                 parts[0].clip_grad_norm_(param, 0.1, norm_type)
 
         return loop(*parts, clip=clip)
+
+    assert_near(run(scrimp.optim), run(torch.optim))
+
+
+def test_accelerate_clips_after_each_of_several_backwards():
+    def run(package):
+        parts = prepared(partial(package.SGD, lr=0.1), gradient_accumulation_steps=2)
+        return loop(*parts, clip=partial(parts[0].clip_grad_norm_, max_norm=0.1))
 
     assert_near(run(scrimp.optim), run(torch.optim))
 

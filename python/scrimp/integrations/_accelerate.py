@@ -139,7 +139,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         """Makes the next step clip. The norm that it returns is NaN until that step is taken."""
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        norm = _clipping.clip_next_step(self._inner_optimizers, params, max_norm, norm_type)
+        norm = _clipping.clip_next_step(
+            self._inner_optimizers, params, max_norm, norm_type, is_final=self.sync_gradients
+        )
         return super().clip_grad_norm_(params, max_norm, norm_type) if norm is None else norm
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:

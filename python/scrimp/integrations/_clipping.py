@@ -23,15 +23,21 @@ from scrimp.optim._rule import Group
 
 
 def clip_next_step(
-    optimizers: Iterable[Optimizer], params: Iterable[Tensor], limit: float, norm_type: float = 2
+    optimizers: Iterable[Optimizer],
+    params: Iterable[Tensor],
+    limit: float,
+    norm_type: float = 2,
+    *,
+    is_final: bool = True,
 ) -> Tensor | None:
     """Returns the norm before clipping, which is NaN until that step has been taken.
 
-    Returns None if the gradients are whole, and the trainer is to clip them in its own way.
+    Returns None if the gradients are whole, and the trainer is to clip them in its own way. That
+    is always so unless `is_final`, which says that no backward will add to them before the step.
     """
     chosen = {id(param): param for param in params}
     owners = _owners(optimizers, chosen)
-    if not any(map(_glue.is_ours, owners)):
+    if not any(map(_glue.is_ours if is_final else _holds_own_gradients, owners)):
         return None
     groups = [g for g in owners[0].param_groups if any(id(p) in chosen for p in g["params"])]
     if obstacle := _obstacle(owners, groups, chosen, norm_type):
@@ -98,7 +104,7 @@ def _obstacle(
         return "some of these parameters have gradients but no optimizer; leave them out"
     if any(group.get("differentiable") for group in groups):
         return "differentiable=True rules out clipping inside the step; drop it"
-    clipping = {id(g) for g in owners[0].param_groups if g["max_grad_norm"] is not None}
+    clipping = {id(g) for g in owners[0].param_groups if g["max_grad_norm"] and g["params"]}
     if clipping and clipping != set(map(id, groups)):
         return (
             "this step already clips other groups, and it has one norm for all that it clips; "

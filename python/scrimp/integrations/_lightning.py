@@ -4,6 +4,7 @@ import os
 import pathlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -34,17 +35,19 @@ class _Flushing(pl.Callback):
 
 
 class _Unreduced(nn.Module):
-    """Stands where the DDP wrapper stood, so that the module's forward hooks still run."""
+    """Stands where the DDP wrapper stood, for forward hooks and `trainer.model.no_sync()`."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, optimizers: list[Optimizer]) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.no_sync = module, partial(_glue.accumulating, optimizers)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
 
-def _clipping_in_the_step(plugin: Precision, watch: _clipping.GradientWatch) -> Precision:
+def _clipping_in_the_step(
+    plugin: Precision, watch: _clipping.GradientWatch, is_automatic: bool
+) -> Precision:
     """A twin of the plugin, through which the trainer's and the module's clipping both go."""
 
     def clip_gradients(
@@ -60,7 +63,7 @@ def _clipping_in_the_step(plugin: Precision, watch: _clipping.GradientWatch) -> 
             return
         if gradient_clip_algorithm == "value":
             _clipping.require_whole_gradients([inner], params)
-        elif _clipping.clip_next_step([inner], params, clip_val) is not None:
+        elif _clipping.clip_next_step([inner], params, clip_val, is_final=is_automatic) is not None:
             return
         plugin.clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
 
@@ -85,6 +88,7 @@ class LightningStrategy(DDPStrategy):
     def __init__(self, *args: Any, budget: int | str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._budget, self._loaded_path = budget, ""
+        self._has_comm_hook = kwargs.get("ddp_comm_hook") is not None
         self._watch, self._undo = _clipping.GradientWatch(), ExitStack()
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -109,7 +113,9 @@ class LightningStrategy(DDPStrategy):
             self._drop_the_wrapper(module)
         else:
             _glue.attach([self.model], optimizers)
-        self.precision_plugin = _clipping_in_the_step(plugin, self._watch)
+        self.precision_plugin = _clipping_in_the_step(
+            plugin, self._watch, module.automatic_optimization
+        )
         self._undo.callback(setattr, self, "precision_plugin", plugin)
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         callbacks.insert(0, _Flushing())
@@ -124,6 +130,8 @@ class LightningStrategy(DDPStrategy):
         Nothing is lost: the wrapper has made the ranks' weights and buffers equal, and under
         manual optimization Lightning does not let it send the buffers again.
         """
+        if self._has_comm_hook:
+            raise ValueError("ddp_comm_hook would never run, since DDP sends nothing; drop it")
         trained = {id(param) for optimizer in self._inner for param in _glue.params_of(optimizer)}
         for name, param in module.named_parameters():
             if param.requires_grad and id(param) not in trained:
@@ -131,7 +139,7 @@ class LightningStrategy(DDPStrategy):
                     f"{name} is in no optimizer, so nothing would average its gradient; add it to "
                     "one, or freeze it"
                 )
-        self.model = _Unreduced(module)
+        self.model = _Unreduced(module, self._inner)
         self._undo.callback(setattr, self, "model", module)
 
     @property
@@ -215,5 +223,5 @@ class LightningStrategy(DDPStrategy):
             if _rank_files.is_note(state):
                 stem = stem_beside(self._loaded_path, number)
                 states[number] = _rank_files.read(state, stem, self.checkpoint_io.load_checkpoint)
-        for optimizer, state in list(zip(self.optimizers, states, strict=True)):
+        for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
