@@ -103,6 +103,21 @@ def test_a_reset_gives_torchs_next_step(bits, mode):
         assert_close(got, expected, rtol=1e-4, atol=1e-6, msg=lambda text, n=name: f"{n}: {text}")
 
 
+def reset_rows(optimizer, param):
+    state = getattr(optimizer, "unpack_state", optimizer.state.get)(param)
+    for key in MOMENTS:
+        state[key][3:5] = 0
+
+
+@pytest.mark.parametrize("edit", [zero_moments, RESETS["zeros like the parameter"], reset_rows])
+def test_edits_on_each_route_of_offloading(route, edit):
+    def run(offload):
+        params = [nn.Parameter(param.detach().to(route.device)) for param in new_weights()]
+        return movement_after(ours("Adam", params, state_bits=8, offload=offload), edit)
+
+    assert_equal(run(route.to), run(None))
+
+
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("name", RESETS)
 def test_a_checkpoint_taken_right_after_a_reset_resumes(name, bits):
@@ -158,11 +173,6 @@ def test_an_edit_of_packed_bytes_is_refused(bits, mode, saves):
 
 @pytest.mark.parametrize("bits", BITS)
 def test_rows_are_reset_through_unpack_state(bits, mode):
-    def reset_rows(optimizer, param):
-        state = getattr(optimizer, "unpack_state", optimizer.state.get)(param)
-        for key in MOMENTS:
-            state[key][3:5] = 0
-
     optimizer = ours("Adam", new_weights(), state_bits=bits, **mode)
     got = movement_after(optimizer, reset_rows)
     expected = movement_after(torchs("Adam", new_weights()), reset_rows)
