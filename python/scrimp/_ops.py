@@ -21,6 +21,9 @@ BLOCK = 256
 PLANE_BYTES, RANGE_BYTES, MOST_CODE_BITS, _MASK_CHUNK = BLOCK // 8, 8, 22, 8 * BLOCK
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+# How the errors of csrc/core/cuda_launch.cu and csrc/bindings/cuda_scope.cpp begin.
+_CUDA_FAILURES = ("scrimp could not", "scrimp found no CUDA", "got a tensor on cuda")
+
 library: Any = torch.ops.scrimp
 
 
@@ -55,6 +58,21 @@ for _name in (
     torch.library.register_fake(f"scrimp::{_name}", _check_devices)
 
 
+class OperandError(ValueError, RuntimeError):
+    """An op refused its arguments, under a torch that reports this as a RuntimeError."""
+
+
+def _call(name: str, *arguments: Any) -> None:
+    try:
+        getattr(library, name)(*arguments)
+    except RuntimeError as error:
+        # The ops refuse with std::invalid_argument. torch 2.13 makes that a ValueError, but 2.16
+        # makes it a plain RuntimeError, which only its text tells from a failure of CUDA.
+        if type(error) is RuntimeError and not str(error).startswith(_CUDA_FAILURES):
+            raise OperandError(*error.args).with_traceback(error.__traceback__) from None
+        raise
+
+
 def _mark_changed(tensors: Sequence[Tensor]) -> None:
     # Stable-ABI ops leave version counters alone, so a stale backward would go unnoticed.
     if not torch.compiler.is_compiling():
@@ -86,14 +104,14 @@ class EncodeCall:
 def encode(call: EncodeCall, codec: str) -> None:
     if call.inputs:
         tensors = call.inputs, call.residuals, call.packets
-        library.encode(*tensors, codec, call.scale, call.share, call.seed, call.keys, call.starts)
+        _call("encode", *tensors, codec, call.scale, call.share, call.seed, call.keys, call.starts)
         _mark_changed(call.residuals)
 
 
 def decode(packets: list[Tensor], outputs: list[Tensor], codec: str) -> None:
     """output = the decoded packet, or the mean of a matrix with a packet in each row."""
     if outputs:
-        library.decode(packets, outputs, codec)
+        _call("decode", packets, outputs, codec)
         _mark_changed(outputs)
 
 
@@ -111,8 +129,16 @@ def decode_add(
     """weight = weight * keep + the decoded packet."""
     if weights:
         zeros = [0] * len(weights)
-        library.decode_add(
-            packets, weights, codec, keep, stochastic, step, keys or zeros, starts or zeros
+        _call(
+            "decode_add",
+            packets,
+            weights,
+            codec,
+            keep,
+            stochastic,
+            step,
+            keys or zeros,
+            starts or zeros,
         )
         _mark_changed(weights)
 
@@ -147,7 +173,7 @@ def step(
     if not call.weights:
         return
     hyper, live = _scalars(call, grad_norm, loss_scale, found_inf)
-    library.step(*call.arguments(hyper), gradients, counters, stochastic, *live)
+    _call("step", *call.arguments(hyper), gradients, counters, stochastic, *live)
     _mark_changed(call.weights)
 
 
@@ -168,8 +194,16 @@ def step_listed(
     """
     hyper, live = _scalars(call, grad_norm, loss_scale, found_inf)
     rows = torch.frombuffer(table, dtype=torch.uint8)
-    library.step_listed(
-        call.rule, hyper, call.weights[0], rows, call.state_bits, gradients, stochastic, *live
+    _call(
+        "step_listed",
+        call.rule,
+        hyper,
+        call.weights[0],
+        rows,
+        call.state_bits,
+        gradients,
+        stochastic,
+        *live,
     )
     _mark_changed(call.weights)
 
@@ -208,7 +242,8 @@ def owner_step(
     """
     if call.weights:
         arguments = call.arguments([float(value) for value in call.hyper])
-        library.owner_step(
+        _call(
+            "owner_step",
             *arguments,
             gradients,
             gradient_codec,
@@ -226,13 +261,13 @@ def convert_state(
     source: Tensor, source_bits: int, target: Tensor, target_bits: int, size: int, signed: bool
 ) -> None:
     """Copies `size` elements of optimizer state from one width to another."""
-    library.convert_state(source, source_bits, target, target_bits, size, signed, 0)
+    _call("convert_state", source, source_bits, target, target_bits, size, signed, 0)
 
 
 def sum_squares(inputs: list[Tensor], device: torch.device) -> Tensor:
     """The float64 sum of all the squares. Each square, and each 4,096 of them, is fp32."""
     total = torch.empty((), dtype=torch.float64, device=device)
-    library.sum_squares(inputs, total)
+    _call("sum_squares", inputs, total)
     return total
 
 
@@ -244,7 +279,7 @@ def mean_squares(
     `cross_terms_only` leaves out each row's product with itself.
     """
     total = packets[0].new_empty((), dtype=torch.float64)
-    library.mean_squares(packets, codec, sizes, cross_terms_only, total)
+    _call("mean_squares", packets, codec, sizes, cross_terms_only, total)
     return total
 
 
@@ -259,42 +294,42 @@ def pack_mask(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     chunks = 0 if x.dtype == torch.bool else (x.numel() + _MASK_CHUNK - 1) // _MASK_CHUNK
     mask, constants = _new_planes(x, 1), x.new_empty(chunks, dtype=torch.float32)
-    library.pack_mask(x, mask, constants)
+    _call("pack_mask", x, mask, constants)
     return mask, constants
 
 
 def unpack_mask(mask: Tensor, constant: float, output: Tensor) -> None:
     """output = `constant` where a bit is set, and zero elsewhere."""
-    library.unpack_mask(mask, constant, output)
+    _call("unpack_mask", mask, constant, output)
 
 
 def relu(x: Tensor, output: Tensor) -> Tensor:
     """output = relu(x). Returns a bit for each element, set where the gradient passes."""
     mask = _new_planes(x, 1)
-    library.relu(x, output, mask)
+    _call("relu", x, output, mask)
     return mask
 
 
 def apply_mask(x: Tensor, output: Tensor, mask: Tensor, scale: float | None) -> None:
     """output = x * bit * scale. Without a scale, even an inf or NaN gives 0 at a clear bit."""
-    library.apply_mask(x, output, mask, scale)
+    _call("apply_mask", x, output, mask, scale)
 
 
 def quantize(x: Tensor, bits: int, key: int) -> Tensor:
     """The records of `x`, rounded at random to `bits` bits."""
     size = block_count(x.numel()) * (RANGE_BYTES + bits * PLANE_BYTES)
     records = x.new_empty(size, dtype=torch.uint8)
-    library.quantize(x, records, bits, None, key)
+    _call("quantize", x, records, bits, None, key)
     return records
 
 
 def quantize_within(x: Tensor, bound: float) -> tuple[Tensor, Tensor]:
     """The records of `x` to within `bound`, and the running total of their planes."""
     plane_ends = x.new_zeros(block_count(x.numel()), dtype=torch.int32)
-    library.choose_widths(x, bound, plane_ends)
+    _call("choose_widths", x, bound, plane_ends)
     planes = int(plane_ends.cumsum_(0)[-1]) if len(plane_ends) else 0
     records = x.new_empty(len(plane_ends) * RANGE_BYTES + planes * PLANE_BYTES, dtype=torch.uint8)
-    library.quantize(x, records, 0, plane_ends, 0)
+    _call("quantize", x, records, 0, plane_ends, 0)
     return records, plane_ends
 
 
@@ -306,7 +341,7 @@ def dequantize(
     Given the `key` that rounded at random, it subtracts that noise again.
     """
     bits, plane_ends = (widths, None) if isinstance(widths, int) else (0, widths)
-    library.dequantize(records, bits, plane_ends, key, output)
+    _call("dequantize", records, bits, plane_ends, key, output)
 
 
 def pack_indices(indices: Tensor, bases: Tensor, bits: int) -> Tensor:
@@ -315,9 +350,9 @@ def pack_indices(indices: Tensor, bases: Tensor, bits: int) -> Tensor:
     `bases` is fp32, and goes on repeating for one block past the period.
     """
     planes = _new_planes(indices, bits)
-    library.pack_indices(indices, bases, bits, planes)
+    _call("pack_indices", indices, bases, bits, planes)
     return planes
 
 
 def unpack_indices(planes: Tensor, bases: Tensor, bits: int, output: Tensor) -> None:
-    library.unpack_indices(output, bases, bits, planes)
+    _call("unpack_indices", output, bases, bits, planes)

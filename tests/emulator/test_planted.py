@@ -58,8 +58,8 @@ def test_a_driver_or_card_that_does_not_fit_is_named(error, version, message):
     with backends.use("emulated-forward"):
         backends.emulator().emulator_pretend_driver(error, version)
         try:
-            with pytest.raises(RuntimeError, match=message):
+            with pytest.raises(RuntimeError, match=message) as raised:
                 OneBit().encode(torch.randn(10), residual)
         finally:
             backends.emulator().emulator_pretend_driver(0, 13000)
-    assert not residual.any()
+    assert not residual.any() and not isinstance(raised.value, ValueError)
