@@ -48,6 +48,7 @@ def pytest_collection_finish(session):
     ranks.preload(sorted({module for mark in marks for module in mark.args}))
     # Each full collection of garbage would otherwise walk every module and test.
     gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)
 
 
 @pytest.fixture(autouse=True)

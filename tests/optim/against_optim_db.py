@@ -23,6 +23,9 @@ if not importlib.util.find_spec("expecttest"):
     sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
 optim_db = importlib.import_module("torch.testing._internal.common_optimizers").optim_db
 
+# torch 2.16 refuses these. They work in torch 2.13 and in scrimp's releases, so they have to go on.
+STILL_ACCEPTED = ("Invalid dampening value: -0.5", "Invalid dampening value: 1.5")
+
 
 def check_configuration(info, options, device, dtype):
     shapes = [(size,) for size in SIZES[:-1]]
@@ -44,11 +47,15 @@ def check_configuration(info, options, device, dtype):
 
 
 def check_error(info, case):
-    inputs = case.optimizer_error_input
+    inputs, kind = case.optimizer_error_input, getattr(scrimp.optim, info.optim_cls.__name__)
+    params = new_params() if inputs.params is None else inputs.params
+    if case.error_regex in STILL_ACCEPTED:
+        assert all(weight.isfinite().all() for weight in train(kind(params, **inputs.kwargs), [0]))
+        return
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         try:
-            getattr(scrimp.optim, info.optim_cls.__name__)(inputs.params, **inputs.kwargs).step()
+            kind(params, **inputs.kwargs).step()
         except case.error_type as error:
             assert re.search(case.error_regex, str(error)), (case.error_regex, error)
         else:
