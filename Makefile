@@ -6,6 +6,8 @@ RANKS ?= 2
 ARCHITECTURES ?=
 # How many tests run at once. With 0 they run in pytest's own process, as a debugger needs.
 WORKERS ?= logical
+# The releases of torch that `make test-torches` tries.
+TORCHES ?= 2.11 2.13 newest
 
 BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
@@ -14,7 +16,7 @@ BUILD_WHEEL := -m build --wheel --no-isolation --skip-dependency-check
 PYTEST_OPTIONS := -q --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test-quick test test-all demo lint format sanitize wheel check-installs gpu-check clean
+.PHONY: build test-quick test test-all demo lint format sanitize wheel check-installs test-torches gpu-check clean
 
 .venv/installed: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -68,6 +70,10 @@ wheel: .venv/installed
 check-installs: wheel
 	bash tests/packaging/check_installs.sh 2.13.0 wheel sdist git
 	bash tests/packaging/check_installs.sh 2.14.1 wheel sdist git
+
+# One wheel under each torch. The build is for the emulator, which is not in the wheel.
+test-torches: build wheel
+	$(IN_VENV) bash tests/packaging/check_torches.sh "$(TORCHES)" $(PYTEST_OPTIONS) -m "not slow" $(ARGS)
 
 # Offline, with the Python that already has a CUDA torch. STAGES="build kernels:60" chooses stages
 # and their limits in seconds. REHEARSE=1 needs no GPU, only the emulator that `make build` makes.

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,7 +100,7 @@ def waits_for_memory(way: list[Instruction]) -> int:
 
 def search_path() -> str:
     """Where cuobjdump may be: among NVIDIA's wheels, or on the PATH."""
-    wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
+    wheels = [found for folder in sys.path for found in Path(folder).glob("nvidia/*/bin")]
     return os.pathsep.join([*map(str, wheels), os.environ["PATH"]])
 
 
