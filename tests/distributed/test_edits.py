@@ -161,6 +161,17 @@ def test_parameters_that_are_swapped_added_or_dropped_train_as_in_torch(edit, ti
     assert_close(*beside_torch(edit, "Adam", torch.optim.Adam, timing, count=4))
 
 
+def test_overlap_takes_a_parameter_up_again_after_swap_tensors():
+    def run(comm):
+        params = new_params()
+        optimizer = sharded(params, process_group=comm, overlap=True, free_gradients=True)
+        torch.utils.swap_tensors(params[0], torch.ones_like(params[0], requires_grad=True))
+        steps(optimizer, [comm.rank], range(2))
+        assert all(param.grad is None for param in params)
+
+    on_threads(run, RANKS)
+
+
 def test_a_swapped_parameter_starts_from_the_first_ranks_weights():
     def run(comm):
         optimizer = sharded(new_params(), process_group=comm)

@@ -1,4 +1,4 @@
-"""The private name of torch's that `step_in_backward` reads. tests/optim/test_edits.py pins it."""
+"""The private name of torch's that hooks on gradients need. tests/optim/test_edits.py pins it."""
 
 from typing import Any
 

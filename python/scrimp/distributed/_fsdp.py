@@ -208,7 +208,8 @@ def _times_the_mean(op: Any, ranks: int) -> float:
     if op == dist.ReduceOp.SUM:
         return ranks
     if op == dist.ReduceOp.PREMUL_SUM:
-        return ranks * float(op.factor)
+        # torch 2.11 shows the factor only in the op's pickled state.
+        return ranks * float(op.__getstate__()[1])
     raise ValueError(f"FSDP asked for the reduction {op}; compress_fsdp takes sums and means")
 
 

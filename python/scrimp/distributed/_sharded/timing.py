@@ -18,6 +18,7 @@ from torch import Tensor
 
 from scrimp import _cuda, _torch_private
 from scrimp._hooks import claim_gradient
+from scrimp._torch_private.hooks import reconnect_accumulate_hooks
 from scrimp.distributed._comm.mesh import Mesh
 from scrimp.distributed._exchange.table import ParamState
 
@@ -122,6 +123,8 @@ class Overlap(Blocking):
     def end_backward(self, loss_scale: Tensor | None, has_scaler: bool) -> float | Tensor:
         """Raises if what was sent is not what the step is meant to use."""
         taken, self._taken = self._taken, {}
+        for number in self._claims.keys() - taken.keys():
+            reconnect_accumulate_hooks(self._claims[number][0])
         if taken and has_scaler and self._scaler is None:
             raise RuntimeError(
                 "overlap=True sent gradients before it could know their loss scale; pass the "
