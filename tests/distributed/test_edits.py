@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -161,6 +162,29 @@ def test_parameters_that_are_swapped_added_or_dropped_train_as_in_torch(edit, ti
     assert_close(*beside_torch(edit, "Adam", torch.optim.Adam, timing, count=4))
 
 
+def test_ranks_that_swap_different_parameters_all_raise():
+    def run(comm):
+        params = [torch.zeros(9, requires_grad=True) for _ in range(RANKS)]
+        optimizer = sharded(params, process_group=comm)
+        optimizer.param_groups[0]["params"][comm.rank] = torch.ones(9, requires_grad=True)
+        with pytest.raises(ValueError, match=r"new parameters \[0\], and rank 1 .* \[1\]"):
+            optimizer.step()
+
+    on_threads(run, RANKS)
+
+
+def test_overlap_goes_on_after_a_swap_and_a_load():
+    def run(comm):
+        optimizer = sharded(new_params(), process_group=comm, overlap=True, free_gradients=True)
+        saved = optimizer.state_dict()
+        optimizer.param_groups[0]["params"][:] = params = new_params()
+        optimizer.load_state_dict(saved)
+        steps(optimizer, [comm.rank], range(2))
+        assert all(param.grad is None for param in params)
+
+    on_threads(run, RANKS)
+
+
 def test_overlap_takes_a_parameter_up_again_after_swap_tensors():
     def run(comm):
         params = new_params()
@@ -242,6 +266,52 @@ def test_a_checkpoint_from_before_the_first_count_starts_it_again():
         return optimizer.param_groups[0]["step"], optimizer.param_groups[0]["clock"].item()
 
     assert on_threads(run, 1) == [(1, 1)]
+
+
+def test_a_new_optimizer_shows_the_keys_that_its_constructor_puts_into_groups():
+    [saved] = on_threads(
+        lambda c: sharded(new_params(), CountsInGroups, process_group=c).state_dict(), 1
+    )
+    assert saved["param_groups"][0]["clock"] == 0
+
+
+class OutOfPlace(torch.optim.Optimizer):
+    """It replaces its state in each step, and counts in a tensor of one element."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            state = self.state[param]
+            state["step"] = state.get("step", torch.zeros(1)) + 1
+            state["total"] = state.get("total", 0) + param.grad
+            param.sub_(state["total"] / state["step"][0], alpha=self.param_groups[0]["lr"])
+
+
+@TIMINGS
+def test_what_an_optimizer_does_to_its_own_state_is_no_edit(timing):
+    def reload(optimizer):
+        param = optimizer.param_groups[0]["params"][0]
+        array = weakref.ref(optimizer.state[param]["total"])
+        steps(optimizer, [0], [9])
+        final_weights(optimizer)
+        assert array() is None
+        saved = getattr(optimizer, "full_state_dict", optimizer.state_dict)()
+        optimizer.load_state_dict(saved)
+
+    assert_close(*beside_torch(reload, OutOfPlace, OutOfPlace, timing))
+
+
+def test_state_that_is_set_before_a_torch_optimizers_first_step_is_saved():
+    def run(comm):
+        params = new_params()
+        optimizer = sharded(params, torch.optim.SGD, momentum=0.9, process_group=comm)
+        optimizer.state[params[0]]["momentum_buffer"] = torch.ones_like(params[0])
+        return optimizer.full_state_dict()["state"][0]["momentum_buffer"]
+
+    assert_equal(on_threads(run, RANKS), [torch.ones(37, 45)] * RANKS)
 
 
 def test_empty_state_is_not_taken_for_a_reset_in_an_optimizer_that_keeps_none():
@@ -348,3 +418,14 @@ def test_after_the_rate_drops_the_weights_move_at_the_new_scale(rates, options):
     [ours] = on_threads(lambda comm: moved_after_a_drop(comm, rates, **options), 1)
     [exact] = on_threads(lambda c: moved_after_a_drop(c, rates, **options | {"codec": Exact()}), 1)
     assert ours < 3 * exact
+
+
+def test_the_full_state_has_the_same_keys_whether_or_not_the_rate_has_dropped():
+    def run(comm):
+        optimizer = sharded(new_params(), process_group=comm)
+        keys = optimizer.full_state_dict()["pending"].keys()
+        steps(optimizer, [0], [0])
+        optimizer.param_groups[0]["lr"] = 1e-6
+        assert optimizer.full_state_dict()["pending"].keys() == keys
+
+    on_threads(run, 1)

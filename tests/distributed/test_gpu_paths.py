@@ -1,6 +1,9 @@
 """The branches that only NCCL and a GPU take, run on the CPU against stand-ins for both."""
 
 import threading
+import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,13 +12,16 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
 
+from scrimp._torch_private.parallel import own_group
 from scrimp.distributed import compress, compress_fsdp
 from scrimp.distributed._comm.mesh import ProcessGroupCommunicator
+from scrimp.distributed._sharded.owners import Owner
 from tests.distributed import divided
 from tests.distributed.helpers import Net, new_params, set_gradients, sharded, train, weights_of
 from tests.support import cuda_stand_in
 from tests.support.ranks import on_ranks
 from tests.support.tensors import assert_equal
+from tests.support.threads import on_threads
 
 
 def as_nccl(launches):
@@ -97,6 +103,51 @@ def on_the_second_gpu(_):
 
 def test_gloos_thread_opens_no_context_on_the_first_gpu():
     on_ranks(on_the_second_gpu, 2)
+
+
+def test_the_weights_that_the_second_stream_reads_last_until_it_has_been_waited_for():
+    copies, context = [], Owner.context
+
+    def spy(*arguments):
+        made = context(*arguments)
+        copies.extend(map(weakref.ref, made.weights.values()))
+        return made
+
+    def run(comm):
+        params = new_params()
+        optimizer = sharded(params, "SGD", weight_decay=0.1, double_buffer=True, process_group=comm)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        assert copies and all(copy() is not None for copy in copies)
+        optimizer.flush()
+        assert all(copy() is None for copy in copies)
+
+    with mock.patch.object(Owner, "context", spy):
+        on_threads(run, 1, backend="nccl")
+
+
+def nccl_arguments(device, is_eager):
+    """What NCCL's class is given for the subgroup of the odd ranks. gloo does its work."""
+    parent, given = dist.new_group([1, 3]), []
+    if dist.get_rank() % 2 == 0:
+        return
+
+    def build(store, rank, size, options, *rest):
+        given.extend([rank, size, options.global_ranks_in_group, *rest])
+        return dist.ProcessGroupGloo(store, rank, size)
+
+    build.Options = SimpleNamespace
+    classes = {"ProcessGroupNCCL": build, "ProcessGroupNCCL2": build if is_eager else None}
+    with mock.patch.multiple(dist, create=True, **classes):
+        group = own_group(parent, "odd", {"cpu": "nccl", "cuda": "unused"}, device, build)
+    dist.all_reduce(count := torch.ones(()), group=group)
+    assert count == 2 and given == [dist.get_rank() // 2, 2, [1, 3], *[device] * is_eager]
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_our_nccl_group_is_told_its_ranks_and_its_device(is_eager):
+    on_ranks(nccl_arguments, 4, is_eager)
 
 
 class HostReads(TorchFunctionMode):

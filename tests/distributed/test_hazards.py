@@ -20,6 +20,7 @@ from tests.distributed.helpers import Net, new_params, sharded, train, weights_o
 from tests.support.own_codec import Halves
 from tests.support.ranks import on_ranks
 from tests.support.tensors import assert_equal
+from tests.support.threads import on_threads
 
 
 def held():
@@ -161,3 +162,49 @@ def unscaling(_):
 
 def test_gradients_that_a_scaler_unscales_before_they_leave_are_not_unscaled_twice():
     on_ranks(unscaling, 2)
+
+
+def scaler_with_no_gradients(_):
+    params, scaler = new_params(), torch.amp.GradScaler("cpu", 1.0)
+    optimizer = sharded(params, "SGD", codec=Exact())
+    loss = scaler.scale(params[0].sum())
+    if dist.get_rank() == 0:
+        loss.backward()
+    scaler.step(optimizer)
+    assert_close(params[0], new_params()[0] - 0.05)
+
+
+def test_a_rank_with_no_gradients_steps_under_a_scaler():
+    on_ranks(scaler_with_no_gradients, 2)
+
+
+def test_after_an_error_in_the_owners_step_no_packet_is_taken_for_an_update():
+    def run(comm):
+        params = new_params()
+        optimizer = sharded(params, torch.optim.SGD, codec=Exact(), process_group=comm)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        failing = mock.patch.object(torch.optim.SGD, "step", side_effect=MemoryError)
+        with failing, pytest.raises(MemoryError):
+            optimizer.step()
+        optimizer.flush()
+        assert_equal(params, new_params())
+        for param in params:
+            param.grad.fill_(2.0)
+        optimizer.step()
+        assert_close(params, [param - 0.2 for param in new_params()])
+
+    on_threads(run, 1)
+
+
+def with_an_ignored_parameter(_):
+    model = nn.Sequential(nn.Identity(), nn.Linear(4, 4))
+    model[0].elsewhere = nn.Parameter(torch.ones(3, device="meta"))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.elsewhere"])
+    compress(wrapper := DistributedDataParallel(model), Exact())
+    wrapper(torch.full((4,), float(dist.get_rank()))).sum().backward()
+    assert_equal(model[1].weight.grad, torch.full((4, 4), 0.5))
+
+
+def test_compress_leaves_alone_a_parameter_that_ddp_ignores():
+    on_ranks(with_an_ignored_parameter, 2)

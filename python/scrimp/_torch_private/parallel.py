@@ -1,5 +1,6 @@
 """The private names of torch's that model parallelism reads. test_private.py pins each."""
 
+import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,8 +23,9 @@ def own_group(
     split NCCL's communicator, and torch keeps its groups until the process ends.
     """
     c10d: Any = dist
-    rank, size = parent.rank(), parent.size()
+    rank, size, ranks = parent.rank(), parent.size(), dist.get_process_group_ranks(parent)
     timeout = group_timeout(parent, device)
+    backends = {kind: backends[kind] for kind in backends if kind in ("cpu", device.type)}
     store = c10d.PrefixStore(name, parent.get_group_store())
     group, made = c10d.ProcessGroup(store, rank, size), {}
     for kind in dict.fromkeys(backends.values()):
@@ -32,15 +34,18 @@ def own_group(
             made[kind] = c10d.ProcessGroupGloo(own_store, rank, size, timeout=timeout)
         elif kind.startswith("nccl"):
             options = c10d.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            made[kind] = c10d.ProcessGroupNCCL(own_store, rank, size, options)
+            options._timeout, options.global_ranks_in_group = timeout, ranks
+            options.group_name = name
+            # The newer class connects at once, and would guess its GPU from the rank.
+            is_eager = c10d.ProcessGroupNCCL is getattr(c10d, "ProcessGroupNCCL2", None)
+            made[kind] = c10d.ProcessGroupNCCL(own_store, rank, size, options, *[device] * is_eager)
             weakref.finalize(owner, _end_nccl, made[kind], device)
-        elif size == dist.get_world_size():
+        elif ranks == list(range(dist.get_world_size())):
             return dist.new_group(timeout=timeout, backend=dist.get_backend_config(parent))
         else:
             raise ValueError(
                 f"overlap and double_buffer need a group of their own, which scrimp cannot make "
-                f"for a subgroup of the back end '{kind}'; use gloo or nccl, or drop the option"
+                f"for the ranks {ranks} on the back end '{kind}'; use gloo or nccl, or drop them"
             )
     for device_type, kind in backends.items():
         backend_type = getattr(c10d.ProcessGroup.BackendType, "GLOO" if kind == "gloo" else "NCCL")
@@ -50,8 +55,9 @@ def own_group(
 
 
 def _end_nccl(backend: Any, device: torch.device) -> None:
-    # Destroying it would wait for the other ranks, whose garbage is collected at other times.
-    if _cuda.is_gpu(device):
+    """Aborts it, since destroying it would wait for ranks whose garbage is collected later."""
+    # The last update may still be on its way. At exit nobody needs it, and a peer may have died.
+    if _cuda.is_gpu(device) and threading.main_thread().is_alive():
         _cuda.synchronize(device)
     backend.abort()
 

@@ -44,8 +44,7 @@ def compress(
     other arguments are `ShardedOptimizer`'s. Save the result's `state_dict()` with the optimizer's.
     """
     _checks.wrapper(ddp_model)
-    device = next(param.device for param in ddp_model.parameters() if param.requires_grad)
-    comm = communicator_for(ddp_model.process_group, device)
+    comm = communicator_for(ddp_model.process_group, _reduced_parameters(ddp_model)[0].device)
     with comm.agreeing() as facts:
         _checks.whole_numbers(1, bucket_size=bucket_size)
         _checks.whole_numbers(0, warmup_steps=warmup_steps)
@@ -81,7 +80,8 @@ class GradientExchange:
     ) -> None:
         self._ddp, self._codec, self._scaler = weakref.proxy(ddp_model), codec, scaler
         self._exchange, table = exchange, exchange.table
-        self._params = _reduced_parameters(ddp_model, exchange.comm)
+        self._params = _reduced_parameters(ddp_model)
+        _check_model(ddp_model, self._params, exchange.comm)
         self._numbers = {id(param): number for number, param in enumerate(self._params)}
         table.place_new(list(map(self._new_entry, range(len(self._params)))))
         for entry in table.params.values():
@@ -167,7 +167,8 @@ class GradientExchange:
     def _finish(self) -> None:
         vote = self._exchange.vote(len(self._params), self._check_join)
         if vote.is_finite:
-            return self._exchange.average(vote.used, self._flats)
+            with self._exchange.ending_on_error():
+                return self._exchange.average(vote.used, self._flats)
         for _, buffer in self._futures:
             buffer.fill_(math.nan)
         if self._scaler is None:
@@ -183,7 +184,16 @@ class GradientExchange:
         return []
 
 
-def _reduced_parameters(ddp_model: DistributedDataParallel, comm: Communicator) -> list[Tensor]:
+def _reduced_parameters(ddp_model: DistributedDataParallel) -> list[Tensor]:
+    named = ddp_model.module.named_parameters()
+    return [
+        p for name, p in named if p.requires_grad and name not in ddp_model.parameters_to_ignore
+    ]
+
+
+def _check_model(
+    ddp_model: DistributedDataParallel, params: list[Tensor], comm: Communicator
+) -> None:
     if getattr(ddp_model, "skip_all_reduce_unused_params", False):
         raise ValueError("compress() needs every bucket; drop skip_all_reduce_unused_params=True")
     for name, module in ddp_model.module.named_modules():
@@ -193,14 +203,9 @@ def _reduced_parameters(ddp_model: DistributedDataParallel, comm: Communicator) 
             and module.weight.requires_grad
         ):
             raise TypeError(f"module '{name}' has sparse gradients; build it with sparse=False")
-    named = ddp_model.module.named_parameters()
-    params: list[Tensor] = [
-        p for n, p in named if p.requires_grad and n not in ddp_model.parameters_to_ignore
-    ]
     if any(param.is_complex() for param in params):
         raise TypeError("compress() takes no complex parameters; use ShardedOptimizer")
     for number, param in enumerate(params):
         if _shards.is_dtensor(param):
             raise TypeError(f"parameter {number} is a DTensor; use ShardedOptimizer for those")
         _checks.parameter(number, param, comm.device, comm.backends, is_trained=True)
-    return params

@@ -128,11 +128,13 @@ def merge(
         states[number] = {name: merged(number, name, rule_spec, plain) for name in kept}
         if "bits" in example:
             states[number]["step"] = torch.tensor(float(example["step"]), dtype=torch.float32)
-    counts = Counts.read(record).saved()
-    # Distributed checkpoint demands every key that a template has, which older checkpoints would
-    # lack. So the rates are kept only where the groups' own cannot stand in for them.
-    if not sharp_drops(counts["last_rates"], rates_of(first.get("param_groups", ()))):
-        del counts["last_rates"]
+    counts, groups = Counts.read(record).saved(), first.get("param_groups", [])
+    # A new key would stop distributed checkpoint from loading older states. So the full state has
+    # no rates of its own, and its owners' residuals have already followed the groups' rates.
+    for group, ratio in sharp_drops(counts.pop("last_rates"), rates_of(groups)).items():
+        for owed in (pending.get(number, {}) for number in groups[group]["params"]):
+            if "owner_residual" in owed:
+                owed["owner_residual"].mul_(ratio)
     result: StateDict = {
         "state": states,
         "pending": counts | {"params": pending},

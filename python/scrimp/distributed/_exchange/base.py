@@ -3,7 +3,8 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -115,14 +116,15 @@ class Exchange(ABC):
             error = caught
         self._before_vote()
         readings = [squares for _, squares in self._squares]
-        if found_inf is not None:
+        # A scaler that saw no gradient gives the number 0.
+        if isinstance(found_inf, Tensor):
             readings.append(torch.where(found_inf.sum() > 0, math.inf, 0.0).double())
         if isinstance(self._scale, Tensor):
             readings.append(self._scale)
         try:
             used, is_finite, values = agree(
                 self.mesh.comms,
-                [*facts, *self._layout_facts()],
+                [*facts, self.table.description],
                 error,
                 bytes(map(self._submitted.__contains__, range(count))),
                 common_facts=[*common_facts, f"taken {self.counts.steps} steps"],
@@ -148,6 +150,15 @@ class Exchange(ABC):
     def average(self, used: Collection[int], outputs: Mapping[int, Tensor]) -> None:
         """Writes the estimate of each mean, at the scale that was submitted, and ends the step."""
 
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """Ends the step if the block raises, so that its packets are never taken for a result."""
+        try:
+            yield
+        except BaseException:
+            self._end_step()
+            raise
+
     def drop_residuals(self) -> None:
         for residual in self.table.residuals():
             residual.zero_()
@@ -156,10 +167,6 @@ class Exchange(ABC):
     def _is_warm(self) -> bool:
         """Whether the first steps, which travel uncompressed, are over."""
         return self.counts.steps >= self._warmup_steps
-
-    def _layout_facts(self) -> list[str]:
-        """What decides the size of every collective."""
-        return [f"taken {self.counts.steps} steps", self.table.description]
 
     def _before_submit(self) -> None:
         """Raises, on every rank, if nothing may be sent."""

@@ -79,7 +79,9 @@ class PacketBatch:
 
         With `saturates`, a finite value that is too large for fp16 becomes its largest.
         """
-        if outputs and (factor != 1 or (saturates and outputs[0].dtype == torch.float16)):
+        # A lossy codec saturates by itself, but a lossless one may be passing on an estimate.
+        may_overflow = saturates and self.codec.lossless
+        if outputs and (factor != 1 or (may_overflow and outputs[0].dtype == torch.float16)):
             # In fp32, since an fp16 gradient may be too small for its dtype without its scale.
             for output, mean in zip(outputs, self.decode(), strict=True):
                 if saturates and output.dtype == torch.float16:

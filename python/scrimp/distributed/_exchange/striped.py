@@ -91,7 +91,8 @@ class StripedExchange(Exchange):
 
     def apply(self, action: Callable[[Iterator[PacketBatch]], None]) -> None:
         """Hands all the owners' results to `action`, and ends the step."""
-        action(self.results())
+        with self.ending_on_error():
+            action(self.results())
         self._end_step()
 
     def average(self, used: Collection[int], outputs: Mapping[int, Tensor]) -> None:
@@ -201,7 +202,7 @@ class StripedExchange(Exchange):
     def _before_submit(self) -> None:
         # Packets of unequal lengths would abort the process, and the vote would come too late.
         if self._sends_early and not self._has_compared_layouts:
-            agree([self.comm], self._layout_facts())
+            agree([self.comm], [f"taken {self.counts.steps} steps", self.table.description])
             self._has_compared_layouts = True
 
     def _before_vote(self) -> None:

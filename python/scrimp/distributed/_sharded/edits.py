@@ -85,6 +85,11 @@ class Edits:
             torch.autograd.graph.increment_version(param)
         return bool(new)
 
+    def has_shared(self, entry: ParamState) -> bool:
+        """False for a swapped parameter that only a checkpoint has brought into the table."""
+        known = self._params[entry.number : entry.number + 1]
+        return _are_same(known, [entry.param]) and entry.number not in self.unshared
+
     def follow_options(
         self, table: ShardTable, groups: ParamGroups, states: States, joining: Sequence[int] = ()
     ) -> bool:

@@ -161,11 +161,12 @@ class ShardedOptimizer(Optimizer):
                 return loss
             self._consecutive_skips = 0
             self._drift.check()
-            # 2. Each rank encodes its gradients, and sends each stripe to its owner.
-            self._follow_groups(groups, vote.used)
-            exchange.send(vote.used)
-            # 3. The owner averages them, steps, and sends the update to all.
-            self._start_owners(groups, vote)
+            with exchange.ending_on_error():
+                # 2. Each rank encodes its gradients, and sends each stripe to its owner.
+                self._follow_groups(groups, vote.used)
+                exchange.send(vote.used)
+                # 3. The owner averages them, steps, and sends the update to all.
+                self._due = self._start_owners(groups, vote)
             # 4. Every rank applies the same decoded bits.
             if not self._timing.is_late:
                 self._apply()
@@ -314,7 +315,9 @@ class ShardedOptimizer(Optimizer):
             exchange.submit(gradients, scale, group)
         if taken and is_unscaled:
             exchange.resubmit(partial(groups.gradient, exchange.table))
-        return self._facts() if self._edits.unshared else [self._options, *groups.settings()]
+        if self._edits.unshared:
+            return [f"the new parameters {sorted(self._edits.unshared)}", *self._facts()]
+        return [self._options, *groups.settings()]
 
     def _submit_early(self, number: int, param: Tensor, gradient: Tensor, scale: float) -> bool:
         exchange = self._exchange
@@ -355,23 +358,23 @@ class ShardedOptimizer(Optimizer):
     def _follow_options(self, groups: ParamGroups, joining: Sequence[int] = ()) -> None:
         table = self._exchange.table
         if self._edits.follow_options(table, groups, self.state, joining):
-            self._timing.watch(table.params.values())
+            self._timing.watch(filter(self._edits.has_shared, table.params.values()))
 
-    def _start_owners(self, groups: ParamGroups, vote: Vote) -> None:
-        exchange, owner = self._exchange, self._owner
+    def _start_owners(self, groups: ParamGroups, vote: Vote) -> update.Update:
+        exchange, owner, states = self._exchange, self._owner, self.state
         entries = exchange.table.count_step(vote.used)
         context = owner.context(groups.groups, entries, exchange.owner_seed, self._timing.is_late)
-        self._edits.note(self.state)
         exchange.follow_rates(rates_of(groups.groups))
         kept_shares = list(map(owner.kept_share, context.groups))
-        self._due = update.Update(entries, context.groups, kept_shares, exchange.counts.steps)
-        self._timing.start(partial(self._reduce, context, vote))
 
-    def _reduce(self, context: StepContext, vote: Vote) -> None:
-        exchange, clips = self._exchange, self._clips(context, vote)
-        exchange.reduce(self._owner.reducer(context, clips, exchange.received()))
-        if self._timing.is_late:
-            exchange.wait()
+        def reduce() -> None:
+            exchange.reduce(owner.reducer(context, self._clips(context, vote), exchange.received()))
+            self._edits.note(states)
+            if self._timing.is_late:
+                exchange.wait()
+
+        self._timing.start(reduce)
+        return update.Update(entries, context.groups, kept_shares, exchange.counts.steps)
 
     def _clips(self, context: StepContext, vote: Vote) -> Sequence[float | Tensor]:
         """What each group's gradients are multiplied by, for the norm of the whole model's mean."""
@@ -409,6 +412,7 @@ class ShardedOptimizer(Optimizer):
                 param_group["offload"] = checked_place(self.defaults | param_group)
         first, comm = len(self._params), self._mesh.comm
         super().add_param_group(param_group)
+        param_group.update(self._owner.group_extras() | param_group)
         param_group["format_version"] = _checkpoint.FORMAT_VERSION
         if len(set(param_group["params"])) != len(param_group["params"]):
             raise ValueError("a group lists a parameter twice; list tied parameters once")

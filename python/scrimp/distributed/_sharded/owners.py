@@ -70,6 +70,10 @@ class Owner(RuleState, ABC):
             }
         return StepContext(groups, entries, weights, seed)
 
+    def group_extras(self) -> Group:
+        """What its constructor puts into a new group, beside the defaults."""
+        return {}
+
     def take_group_changes(self) -> Sequence[Group]:
         """What the last step wrote into each group, such as a count, for the caller to keep."""
         return ()
@@ -224,7 +228,6 @@ class TorchOwner(Owner, GroupRules):
         self.rules, self.defaults, self._arguments = self, self._inner.defaults | extras, arguments
         self.name = f"{optimizer_class.__module__}.{optimizer_class.__name__}"
         self.telltale_keys = tuple(self._inner.defaults)
-        # Some optimizers put more into a group than their defaults.
         self._first_group = {
             k: v
             for k, v in self._inner.param_groups[0].items()
@@ -233,7 +236,7 @@ class TorchOwner(Owner, GroupRules):
         self._changes: list[Group] = []
         example = self._require_elementwise()
         self.spec = StateSpec(
-            self.name, {k: "shared" for k, v in example.items() if not _is_array(v)}
+            self.name, {k: "shared" for k, v in example.items() if 5 not in getattr(v, "shape", ())}
         )
 
     def check(self, group: Group) -> None:
@@ -251,9 +254,7 @@ class TorchOwner(Owner, GroupRules):
         gradients = {number: torch.empty_like(weights) for number, weights in copies.items()}
         for batch in received:
             batch.decode([gradients[piece.param][piece.owned_span] for piece in batch.pieces])
-        self._inner.param_groups = [
-            copy.deepcopy(self._first_group) | group | {"params": []} for group in context.groups
-        ]
+        self._inner.param_groups = [group | {"params": []} for group in context.groups]
         versions = [{k: _version(v) for k, v in group.items()} for group in context.groups]
         self._inner.state = defaultdict(dict)
         for entry in context.entries:
@@ -277,6 +278,9 @@ class TorchOwner(Owner, GroupRules):
 
         return encode
 
+    def group_extras(self) -> Group:
+        return copy.deepcopy(self._first_group)
+
     def take_group_changes(self) -> Sequence[Group]:
         changes, self._changes = self._changes, []
         return changes
@@ -287,13 +291,14 @@ class TorchOwner(Owner, GroupRules):
 
     def adopted(self, shown: State, entry: ParamState, group: Group) -> State:
         for name, value in shown.items():
-            if _is_array(value) and value.dim() == 1 and len(value) != entry.owned:
+            if self._is_array(name, value) and value.dim() == 1 and len(value) != entry.owned:
                 raise ValueError(f"its {name} has {len(value)} elements, not {entry.owned}")
-            if _is_array(value):
+            if self._is_array(name, value):
                 shown[name] = value.to(entry.param.device)
         if not shown and shown is not entry.state["inner"]:
             return {}
-        return entry.state | {"inner": shown}
+        # At a count of zero, a checkpoint would hold placeholders in its place.
+        return entry.state | {"inner": shown, "step": max(entry.state["step"], int(bool(shown)))}
 
     def missing(self, entry: ParamState, group: Group) -> State:
         if "inner" in entry.state:
@@ -308,7 +313,7 @@ class TorchOwner(Owner, GroupRules):
         # Distributed checkpoint loads only the keys that a new optimizer already shows.
         _, example = self._probe([(12,)], group)
         zeros = partial(torch.zeros, entry.owned, dtype=torch.float32, device=entry.param.device)
-        blank = {k: zeros() if _is_array(v) else v for k, v in example.items()}
+        blank = {k: zeros() if self._is_array(k, v) else v for k, v in example.items()}
         return entry.state | {"inner": blank | {k: 0 * blank[k] for k in blank.keys() & {"step"}}}
 
     def restored(self, saved: State, entry: ParamState, group: Group) -> State:
@@ -318,14 +323,19 @@ class TorchOwner(Owner, GroupRules):
             return {}
         inner, device = {}, entry.param.device
         for name, value in saved["inner"].items():
-            if _is_array(value) and value.shape != (entry.owned,):
+            if self._is_array(name, value) and value.shape != (entry.owned,):
                 raise ValueError(f"its {name} has shape {tuple(value.shape)}, not ({entry.owned},)")
-            is_on_device = _is_array(value) or (isinstance(value, Tensor) and group.get("fused"))
+            is_on_device = self._is_array(name, value) or (
+                isinstance(value, Tensor) and group.get("fused")
+            )
             inner[name] = value.to(device, copy=True) if is_on_device else copy.deepcopy(value)
         return {"inner": inner}
 
     def from_plain(self, plain: State, count: int | None) -> State:
         return {"step": int(bool(plain)) if count is None else count, "inner": plain}
+
+    def _is_array(self, name: str, value: object) -> bool:
+        return self.spec.extent(name, value) == "owned"
 
     def _alone(self, params: list[Tensor], group: Group) -> Optimizer:
         options = {k: group[k] for k in self._inner.defaults if k in self._accepted}
@@ -349,7 +359,7 @@ class TorchOwner(Owner, GroupRules):
         return torch.cat([param.view(-1) for param in params]) - start, optimizer.state[params[0]]
 
     def _require_elementwise(self) -> State:
-        """Returns an example of a parameter's state."""
+        """Returns the state that it keeps for a parameter of five elements."""
         problem = f"{self.name} cannot be cut into stripes"
         try:
             whole, _ = self._probe([(3, 4)], self.defaults)
@@ -383,10 +393,6 @@ def _version(value: object) -> tuple[int, int]:
 
 def _own_copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
 
 
 def _residuals(updates: PacketBatch, group: Group) -> list[Tensor]:

@@ -164,8 +164,11 @@ class DoubleBuffer(Blocking):
             comm.isolate("gloo" if self._thread and comm.waits_on_stream else None)
         self._stream = _cuda.new_stream(device) if _cuda.is_gpu(device) else None
         self._outcome: Future[None] | None = None
+        self._reduce: Callable[[], None] | None = None
 
     def start(self, reduce: Callable[[], None]) -> None:
+        # It holds tensors that the second stream has yet to read, whose memory must not be reused.
+        self._reduce = reduce
         if self._stream is not None:
             self._stream.wait_stream(_cuda.current_stream(self._comm.device))
         if self._thread is not None:
@@ -187,6 +190,7 @@ class DoubleBuffer(Blocking):
             self._outcome = None
             if self._stream is not None:
                 _cuda.current_stream(self._comm.device).wait_stream(self._stream)
+            self._reduce = None
 
     def _run_on_thread(self, reduce: Callable[[], None]) -> None:
         if self._stream is not None:
