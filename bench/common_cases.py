@@ -18,7 +18,7 @@ _FORMATS = {
     6: ("none", 0.0),
     **{0x1000 + bits: (f"rotated{bits}", (32 * bits + 4) / 256) for bits in (1, 2, 4)},
 }
-_RULES = ("sgd", "adagrad", "rmsprop", "adam")
+_RULES = ("sgd", "adagrad", "rmsprop", "adam", "lion", "ademamix")
 _LANES_SHARE = 8
 
 

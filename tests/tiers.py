@@ -75,6 +75,7 @@ QUICK = (
     "optim/test_drop_in.py::test_the_signature",
     "optim/test_extras.py::test_clipping",
     "optim/test_fsdp.py::test_it_matches_torch",
+    "optim/test_lion_ademamix.py",
     "optim/test_listed.py",
     "optim/test_offload.py::test_results_equal",
     "packaging/test_machine_code.py",

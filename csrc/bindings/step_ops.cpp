@@ -14,10 +14,10 @@ struct RuleInfo {
   size_t own_hypers;
 };
 
-constexpr RuleInfo kRules[] = {{"sgd", RuleId::kSgd, 3},
-                               {"adagrad", RuleId::kAdagrad, 3},
-                               {"rmsprop", RuleId::kRmsprop, 4},
-                               {"adam", RuleId::kAdam, 4}};
+constexpr RuleInfo kRules[] = {
+    {"sgd", RuleId::kSgd, 3},         {"adagrad", RuleId::kAdagrad, 3},
+    {"rmsprop", RuleId::kRmsprop, 4}, {"adam", RuleId::kAdam, 4},
+    {"lion", RuleId::kLion, 2},       {"ademamix", RuleId::kAdemamix, 7}};
 
 const RuleInfo& find_rule(const std::string& name) {
   std::string known;

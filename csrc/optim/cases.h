@@ -79,13 +79,23 @@ using ForEachRuleAndWidth =
 template <RuleId kRule, Format kSecond, Format kWeights = Format::kFloat32>
 using WithoutMomentum = StepCase<RuleCase<kRule, Format::kAbsent, kSecond>, kWeights>;
 
+template <Format kState, Format kWeights>
+using LionStep = StepCase<RuleCase<RuleId::kLion, kState, Format::kAbsent>, kWeights>;
+
+template <Format kWeights>
+using LionAtEachWidth =
+    Cases<LionStep<Format::kFloat32, kWeights>, LionStep<Format::kBFloat16, kWeights>,
+          LionStep<Format::kState8, kWeights>, LionStep<Format::kState4, kWeights>>;
+
 template <>
-struct CommonCases<Step> : Cases<ForEachRuleAndWidth<StepCase, Format::kFloat32>,
-                                 ForEachRuleAndWidth<StepCase, Format::kBFloat16>,
-                                 WithoutMomentum<RuleId::kSgd, Format::kAbsent>,
-                                 WithoutMomentum<RuleId::kSgd, Format::kAbsent, Format::kBFloat16>,
-                                 WithoutMomentum<RuleId::kAdagrad, Format::kFloat32>,
-                                 WithoutMomentum<RuleId::kRmsprop, Format::kFloat32>> {};
+struct CommonCases<Step>
+    : Cases<ForEachRuleAndWidth<StepCase, Format::kFloat32>,
+            ForEachRuleAndWidth<StepCase, Format::kBFloat16>,
+            WithoutMomentum<RuleId::kSgd, Format::kAbsent>,
+            WithoutMomentum<RuleId::kSgd, Format::kAbsent, Format::kBFloat16>,
+            WithoutMomentum<RuleId::kAdagrad, Format::kFloat32>,
+            WithoutMomentum<RuleId::kRmsprop, Format::kFloat32>, LionAtEachWidth<Format::kFloat32>,
+            LionAtEachWidth<Format::kBFloat16>> {};
 
 template <>
 struct CommonCases<OwnerStep> : Cases<ForEachRuleAndWidth<OwnerStepCase, Format::kOneBit>,

@@ -5,16 +5,16 @@
 
 namespace scrimp {
 
-enum class RuleId : uint8_t { kSgd, kAdagrad, kRmsprop, kAdam };
+enum class RuleId : uint8_t { kSgd, kAdagrad, kRmsprop, kAdam, kLion, kAdemamix };
 
 // Hyperparameters that every rule has. A rule's own follow, in the order its prepare() reads them.
 enum Hyper : int { kLr, kWeightDecay, kDecoupled, kMaximize, kMaxGradNorm, kFirstOwnHyper };
-constexpr int kMaxHypers = kFirstOwnHyper + 5;
+constexpr int kMaxHypers = kFirstOwnHyper + 7;
 
 // A rule has up to three arrays of state. The first is signed and the second is never negative.
 constexpr int kSlots = 3;
 SCRIMP_ANYWHERE constexpr bool is_signed_slot(RuleId rule, int slot) {
-  return slot == 0 || (slot == 2 && rule == RuleId::kRmsprop);
+  return slot == 0 || (slot == 2 && (rule == RuleId::kRmsprop || rule == RuleId::kAdemamix));
 }
 
 // A number from the host or, so that the host need not wait for it, from a tensor.

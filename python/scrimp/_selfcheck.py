@@ -14,12 +14,14 @@ from scrimp.optim._state import flat_dtype, flat_length
 # Several chunks, and a last block that is not whole.
 _SIZE = 5003
 # The rules that have specialised kernels, and how many arrays of state each uses.
-_COMMON_RULES = (("sgd", 1), ("adagrad", 2), ("adam", 2))
+_COMMON_RULES = (("sgd", 1), ("adagrad", 2), ("adam", 2), ("lion", 1))
 _HYPERS: dict[str, list[float]] = {
     "sgd": [0.1, 0.1, 0, 0, 0, 0.9, 0.1, 0],
     "adagrad": [0.1, 0, 0, 0, 0, 0.1, 0.01, 0.9],
     "rmsprop": [0.01, 0, 0, 0, 0, 0.9, 0.01, 0.5, 1],
     "adam": [0.1, 0.1, 1, 0, 0, 0.9, 0.99, 0.01, 1],
+    "lion": [0.1, 0.1, 1, 0, 0, 0.9, 0.99],
+    "ademamix": [0.1, 0.1, 1, 0, 0, 0.9, 0.99, 0.999, 5, 0.01, 2, 3],
 }
 
 _assert_close = partial(torch.testing.assert_close, check_device=False)

@@ -163,6 +163,7 @@ CASES = {
         *(partial(step, c, b, d) for d in FLOATS for b in WIDTHS for c in WITH_MOMENTUM),
         *each(step, ["sgd"], [32], FLOATS),
         *each(step, ["adagrad", "rmsprop"], [32], FLOATS[:1]),
+        *(partial(step, "lion", b, d) for d in FLOATS for b in WIDTHS),
     ],
     "owner_step": [
         partial(owner_step, c, b, p) for p in CODECS[:2] for b in WIDTHS for c in WITH_MOMENTUM
@@ -231,7 +232,7 @@ def test_a_common_case_matches_the_general_kernel(specialised_device, op, number
     assert_matches_the_general_kernel(CASES[op][number], specialised_device, number)
 
 
-@pytest.mark.parametrize("case", ["amsgrad", "rmsprop-centered"])
+@pytest.mark.parametrize("case", ["amsgrad", "rmsprop-centered", "ademamix"])
 def test_other_rules_take_the_general_kernel(specialised_device, case):
     assert len(RULES[case][2]) == 3
     assert results(partial(step, case, 8, torch.float32), specialised_device)[1] == GENERAL

@@ -22,6 +22,8 @@ RULES = {
     "rmsprop-centered": ("rmsprop", [0.01, 0.1, 0, 0, 0, 0.9, 1e-2, 0.5, 1], (0, 1, 2)),
     "adamw": ("adam", [0.1, 0.1, 1, 0, 0, 0.9, 0.999, 1e-2, 0], (0, 1)),
     "amsgrad": ("adam", [0.1, 0.1, 0, 1, 0, 0.8, 0.6, 1e-2, 1], (0, 1, 2)),
+    "lion": ("lion", [0.1, 0.1, 1, 0, 0, 0.9, 0.8], (0,)),
+    "ademamix": ("ademamix", [0.1, 0.1, 1, 0, 0, 0.5, 0.9, 0.99, 3, 1e-2, 2, 3], (0, 1, 2)),
 }
 
 
@@ -67,7 +69,9 @@ def test_step_matches_the_reference(each_device, case, dtype, offset):
     arena.assert_intact()
 
 
-@pytest.mark.parametrize("case", ["sgd-damped", "adagrad-momentum", "rmsprop-centered", "amsgrad"])
+@pytest.mark.parametrize(
+    "case", ["sgd-damped", "adagrad-momentum", "rmsprop-centered", "amsgrad", "lion", "ademamix"]
+)
 @pytest.mark.parametrize("bits", [32, 16, 8, 4])
 def test_every_back_end_steps_to_the_same_bits(each_device, case, bits):
     weights = [torch.randn(size).to(dtype) for size in (1, 700, 5000) for dtype in DTYPES]
@@ -145,7 +149,9 @@ def test_scalars_are_read_from_tensors(each_device):
     assert_state_close(call, [state])
 
 
-@pytest.mark.parametrize("case", ["sgd-damped", "adagrad-momentum", "rmsprop-centered", "adamw"])
+@pytest.mark.parametrize(
+    "case", ["sgd-damped", "adagrad-momentum", "rmsprop-centered", "adamw", "ademamix"]
+)
 @pytest.mark.parametrize(("codec", "ranks"), [("onebit", 1), ("onebit", 3), ("float32", 2)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_owner_step_matches_the_reference(each_device, case, codec, ranks, dtype):

@@ -18,6 +18,8 @@ from scrimp.optim._state import is_packed
 _OTHER_LIBRARIES = {
     ("AdamW", 8): [("bitsandbytes", "AdamW8bit"), ("torchao", "AdamW8bit")],
     ("AdamW", 4): [("torchao", "AdamW4bit")],
+    ("Lion", 8): [("bitsandbytes", "Lion8bit")],
+    ("AdEMAMix", 8): [("bitsandbytes", "AdEMAMix8bit")],
     ("SGD", 8): [("bitsandbytes", "SGD8bit")],
 }
 # The gap between two levels of state: relative, and as a share of the largest value.
@@ -72,10 +74,13 @@ class OptimizerCase:
         # torch has no fused RMSprop, and 2.11 no fused Adagrad for CUDA.
         is_fused = self.name != "RMSprop" and not (self.name == "Adagrad" and params[0].is_cuda)
         kind = "fused" if is_fused else "foreach"
+        # Someone who takes up a rule that torch lacks is most likely to come from AdamW.
+        name = self.name if hasattr(torch.optim, self.name) else "AdamW"
+        label = kind if name == self.name else f"{kind} {name}"
         max_norm = self.extras.get("max_grad_norm")
 
         def prepare() -> Callable[[], object]:
-            peer = getattr(torch.optim, self.name)(params, **self.options, **{kind: True})
+            peer = getattr(torch.optim, name)(params, **self.options, **{kind: True})
 
             def step() -> None:
                 if max_norm is not None:
@@ -84,7 +89,7 @@ class OptimizerCase:
 
             return step
 
-        return lazy_peer(f"torch {kind}" if max_norm is None else f"torch clip + {kind}", prepare)
+        return lazy_peer(f"torch {label}" if max_norm is None else f"torch clip + {kind}", prepare)
 
 
 @torch.no_grad()
@@ -134,5 +139,7 @@ CASES = {
     **_at_each_width("adagrad-momentum", OptimizerCase("Adagrad", extras={"momentum": 0.9})),
     "rmsprop": OptimizerCase("RMSprop"),
     "adam": OptimizerCase("Adam"),
+    **_at_each_width("lion", OptimizerCase("Lion")),
+    **_at_each_width("ademamix", OptimizerCase("AdEMAMix")),
 }
 FIXED_SIZES = {"adamw-300-tensors": 300 * 1024, "adamw-1000x100": 1000 * 100}

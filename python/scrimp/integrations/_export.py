@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from scrimp.integrations import _rank_files
 from scrimp.optim._checkpoint import PACKED_KEY, StateDict, plain_groups
 
 _OPTIMIZER_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
-_FUSED = (optim.SGD, optim.Adagrad, optim.RMSprop, optim.Adam)
+_FUSED = (optim.SGD, optim.Adagrad, optim.RMSprop, optim.Adam, optim.AdEMAMix, optim.Lion)
 
 
 def export_checkpoint(
@@ -104,7 +105,7 @@ def _require_nothing_in_flight(whole: StateDict) -> None:
 
 
 def _through(
-    kind: type[optim.SGD | optim.Adagrad | optim.RMSprop | optim.Adam],
+    kind: Any,
     saved: StateDict,
     complex_numbers: list[int],
 ) -> StateDict:

@@ -1,9 +1,14 @@
-"""Fused optimizers with torch.optim's signatures. `FusedOptimizer` describes the extras."""
+"""Fused optimizers, with torch.optim's signatures where it has them.
+
+`FusedOptimizer` describes the extras.
+"""
 
 from scrimp.optim._adagrad import Adagrad
 from scrimp.optim._adam import Adam, AdamW
+from scrimp.optim._ademamix import AdEMAMix
+from scrimp.optim._lion import Lion
 from scrimp.optim._optimizer import FusedOptimizer
 from scrimp.optim._rmsprop import RMSprop
 from scrimp.optim._sgd import SGD
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "FusedOptimizer", "RMSprop"]
+__all__ = ["SGD", "AdEMAMix", "Adagrad", "Adam", "AdamW", "FusedOptimizer", "Lion", "RMSprop"]

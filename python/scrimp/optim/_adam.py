@@ -13,6 +13,7 @@ from scrimp.optim._rule import (
     Slot,
     State,
     as_lists,
+    check_betas,
     chosen,
     require_non_negative,
 )
@@ -46,13 +47,7 @@ class AdamRule(Rule):
 
     def check_own(self, group: Group) -> None:
         require_non_negative(group["eps"], "epsilon value")
-        if len(group["betas"]) != 2:
-            raise ValueError(f"Invalid betas: {group['betas']}; pass two numbers")
-        for i, beta in enumerate(group["betas"]):
-            if isinstance(beta, Tensor) and beta.numel() != 1:
-                raise ValueError(f"Tensor betas[{i}] must be 1-element")
-            if not 0.0 <= beta < 1.0:
-                raise ValueError(f"Invalid beta parameter at index {i}: {beta}")
+        check_betas(group["betas"], 2)
 
 
 class AdamWRule(AdamRule):

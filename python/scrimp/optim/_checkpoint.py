@@ -103,6 +103,11 @@ def merged_groups(live_groups: list[Group], saved: StateDict, rule: GroupRules) 
                 f"the checkpoint is for another rule than {rule.name}: its groups have no "
                 f"{missing}; load it into the kind of optimizer that saved it"
             )
+        if foreign := [key for key in rule.foreign_keys if key in group and key not in live]:
+            raise ValueError(
+                f"the checkpoint is for another rule than {rule.name}: its groups have {foreign}; "
+                "load it into the kind of optimizer that saved it"
+            )
         kept = {key: live[key] for key in _KEPT_ON_LOAD if key in live}
         if group.get("max_grad_norm") is None:
             # Clipping is often added on resuming, after a run without it has diverged.

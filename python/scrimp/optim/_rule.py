@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from scrimp._layout import ordered
 from scrimp._ops import RuleCall
 
 Group = dict[str, Any]
@@ -46,6 +48,8 @@ class GroupRules(ABC):
     name: str
     telltale_keys: tuple[str, ...]
     """Group options that tell this rule's checkpoints from those of torch's other optimizers."""
+    foreign_keys: tuple[str, ...] = ()
+    """Options that only other rules have, for a rule that has none of its own to be told by."""
     fixed_options: tuple[tuple[str, Any], ...] = ()
     """Options that no checkpoint overrides."""
 
@@ -121,6 +125,32 @@ class Rule(GroupRules):
             )
 
 
+class DecoupledRule(Rule):
+    """A rule that torch lacks. It always uses all its state, and its weight decay is decoupled."""
+
+    @abstractmethod
+    def direction(self, group: Group, gradient: Tensor, arrays: list[Tensor], step: int) -> Tensor:
+        """Advances real arrays of state in place, and returns what the rate multiplies."""
+
+    def active_slots(self, group: Group) -> tuple[Slot, ...]:
+        return self.slots
+
+    def decouples_decay(self, group: Group) -> bool:
+        return True
+
+    def step_eagerly(self, group: Group, param: Tensor, gradient: Tensor, state: State) -> None:
+        if gradient.is_sparse:
+            raise RuntimeError(self.sparse_error)
+        tensors = param, -gradient if group["maximize"] else gradient
+        weights, gradient, *arrays = (
+            ordered(t, ()) for t in (*tensors, *(state[s.name] for s in self.slots))
+        )
+        state["step"] += 1
+        direction = self.direction(group, gradient, arrays, int(state["step"]))
+        # A clone, since autograd may have to keep the weights as they were.
+        weights.sub_(group["lr"] * (direction + group["weight_decay"] * weights.clone()))
+
+
 def as_lists(state: State, *keys: str) -> list[list[Tensor]]:
     """Arguments for torch's functional optimizers, which take a list for each kind of state."""
     return [[] if state.get(key) is None else [state[key]] for key in keys]
@@ -129,6 +159,16 @@ def as_lists(state: State, *keys: str) -> list[list[Tensor]]:
 def chosen(group: Group, *keys: str) -> dict[str, Any]:
     """Those options, and the ones that all of torch's functional optimizers take."""
     return {key: group[key] for key in ("lr", "weight_decay", "maximize", *keys)}
+
+
+def check_betas(betas: Sequence[Number], count: int) -> None:
+    if len(betas) != count:
+        raise ValueError(f"Invalid betas: {betas}; pass {count} numbers")
+    for i, beta in enumerate(betas):
+        if isinstance(beta, Tensor) and beta.numel() != 1:
+            raise ValueError(f"Tensor betas[{i}] must be 1-element")
+        if not 0.0 <= beta < 1.0:
+            raise ValueError(f"Invalid beta parameter at index {i}: {beta}")
 
 
 def check_max_grad_norm(value: object) -> None:

@@ -1,6 +1,7 @@
 """`hyper` is (lr, weight decay, decoupled, maximize, max norm) and then the rule's own, and
 `state` is the rule's three arrays, zero where it has no use for one."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -34,7 +35,25 @@ def _direction(
         squares = third.copy_(third.maximum(second)) if amsgrad else second
         direction: Tensor = first / (1 - beta1**t) / ((squares / (1 - beta2**t)).sqrt() + eps)
         return direction
-    raise ValueError(f"unknown rule '{rule}'; choose from sgd, adagrad, rmsprop and adam")
+    if rule == "lion":
+        beta1, beta2 = own
+        blend = first.lerp(g, 1 - beta1)
+        first.lerp_(g, 1 - beta2)
+        return torch.where(blend.isnan(), blend, blend.sign())
+    if rule == "ademamix":
+        beta1, beta2, beta3, alpha, eps, alpha_steps, beta3_steps = own
+        if t < beta3_steps:
+            fast, slow = (math.log(0.5, beta) for beta in (beta1, beta3))
+            beta3 = min(0.5 ** (1 / (fast + (slow - fast) * t / beta3_steps)), beta3)
+        first.lerp_(g, 1 - beta1)
+        second.lerp_(g * g, 1 - beta2)
+        third.lerp_(g, 1 - beta3)
+        mix = first / (1 - beta1**t) + alpha * min(t / (alpha_steps or 1), 1) * third
+        direction = mix / ((second / (1 - beta2**t)).sqrt() + eps)
+        return direction
+    raise ValueError(
+        f"unknown rule '{rule}'; choose from sgd, adagrad, rmsprop, adam, lion and ademamix"
+    )
 
 
 def _update(

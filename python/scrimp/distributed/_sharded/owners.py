@@ -91,9 +91,10 @@ def new_owner(optimizer_class: type[Any], arguments: dict[str, Any]) -> Owner:
         raise TypeError(
             f"optimizer_class is {optimizer_class!r}; pass a class, such as scrimp.optim.AdamW"
         )
-    for fused in (optim.SGD, optim.Adagrad, optim.RMSprop, optim.Adam, optim.AdamW):
-        if optimizer_class is fused:
-            return FusedOwner(fused([{"params": []}], **arguments))
+    # A user's subclass may have a step of its own, so it runs as any other class does.
+    if getattr(optim, optimizer_class.__name__, None) is optimizer_class:
+        fused: Any = optimizer_class
+        return FusedOwner(fused([{"params": []}], **arguments))
     return TorchOwner(optimizer_class, arguments)
 
 
