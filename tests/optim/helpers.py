@@ -24,9 +24,19 @@ def ours(name, params, **options):
     return getattr(scrimp.optim, name)(params, **FULL[name] | options)
 
 
+class _Adagrad(torch.optim.Adagrad):
+    """torch 2.11's makes no state for a group that is added later."""
+
+    def add_param_group(self, param_group):
+        super().add_param_group(param_group)
+        params, start = self.param_groups[-1]["params"], self.defaults["initial_accumulator_value"]
+        self.state.update(torch.optim.Adagrad(params, initial_accumulator_value=start).state)
+
+
 def torchs(name, params, **options):
     """torch's plain loop. Its fused steps are wrong for some dtypes and strides."""
-    return getattr(torch.optim, name)(params, **FULL[name] | options, foreach=False)
+    kind = _Adagrad if name == "Adagrad" else getattr(torch.optim, name)
+    return kind(params, **FULL[name] | options, foreach=False)
 
 
 def params_of(optimizer):

@@ -72,9 +72,6 @@ def test_groups_schedulers_closures_and_missing_gradients(device, name):
         groups = [{"params": [("a", a), ("b", b)]}, {"params": [("c", c)], "weight_decay": 0.3}]
         optimizer = build(name, groups)
         optimizer.add_param_group({"params": [("late", late)], "maximize": True})
-        if isinstance(optimizer, torch.optim.Adagrad):
-            # torch 2.11's makes no state for a group that is added later.
-            optimizer.state[late] = torchs(name, [late]).state[late]
         schedule = lr_scheduler.OneCycleLR(optimizer, 0.05, 10, cycle_momentum=name != "Adagrad")
         losses = []
         for step in range(8):
