@@ -29,8 +29,8 @@ class _Adagrad(torch.optim.Adagrad):
 
     def add_param_group(self, param_group):
         super().add_param_group(param_group)
-        params, start = self.param_groups[-1]["params"], self.defaults["initial_accumulator_value"]
-        self.state.update(torch.optim.Adagrad(params, initial_accumulator_value=start).state)
+        options = {k: self.defaults[k] for k in ("initial_accumulator_value", "differentiable")}
+        self.state.update(torch.optim.Adagrad(self.param_groups[-1]["params"], **options).state)
 
 
 def torchs(name, params, **options):
