@@ -28,7 +28,9 @@ REACHED_THROUGH = {
 
 @pytest.fixture
 def collected(request):
-    if request.config.args_source != pytest.Config.ArgsSource.TESTPATHS:
+    option = request.config.option
+    is_narrowed = option.ignore or option.ignore_glob or getattr(option, "lf", False)
+    if is_narrowed or request.config.args_source != pytest.Config.ArgsSource.TESTPATHS:
         pytest.skip("only a part of the suite was collected")
     return request.config.stash[tiers.COLLECTED]
 
