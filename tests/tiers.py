@@ -53,6 +53,7 @@ QUICK = (
     "distributed/test_resharding.py::test_distributed_checkpoint",
     "distributed/test_sharded.py",
     "gpu_check/test_gpu_check.py::test_a_failing",
+    "integrations/test_as_stock.py::test_the_command_converts",
     "integrations/test_trainers.py::test_exact_traffic",
     "memory/fit/test_distributed.py",
     "memory/fit/test_loops.py::test_unusual_backwards",

@@ -73,8 +73,11 @@ def follows_the_reference(device, ranks, group):
         assert norms[0] is None and min(expected[1]) > 50
 
 
-def against_references(device):
+def on_all_ranks(device):
     follows_the_reference(device, range(3), None)
+
+
+def on_a_subgroup(device):
     # Rank 0 has joined more groups than its partner, and rank 1 makes none of ours.
     dist.new_group([0, 1])
     pair = dist.new_group([0, 2])
@@ -82,7 +85,14 @@ def against_references(device):
         follows_the_reference(device, [0, 2], pair)
     dist.barrier(dist.new_group())
 
-    # Given the same gradients, the delay changes no bit of a compressed run.
+
+@pytest.mark.parametrize("backend", backends.parameters(backends.KINDS))
+@pytest.mark.parametrize("work", [on_all_ranks, on_a_subgroup])
+def test_each_update_comes_exactly_one_step_late(backend, work):
+    on_ranks(work, 3, backend=backend)
+
+
+def against_a_prompt_run(device):
     ours, plain = (new_params(device, dtype=torch.bfloat16) for _ in range(2))
     options = {"name": "AdamW", "state_bits": 8, "warmup_steps": 1, "max_grad_norm": 1.0}
     late, prompt = sharded(ours, double_buffer=True, **options), sharded(plain, **options)
@@ -93,8 +103,8 @@ def against_references(device):
 
 
 @pytest.mark.parametrize("backend", backends.parameters(backends.KINDS))
-def test_each_update_comes_exactly_one_step_late(backend):
-    results = on_ranks(against_references, 3, backend=backend)
+def test_given_the_same_gradients_the_delay_changes_no_bit(backend):
+    results = on_ranks(against_a_prompt_run, 3, backend=backend)
     assert_equal(results, [results[0]] * 3)
 
 
@@ -136,6 +146,12 @@ def checkpoints(device, folder):
         for other in others:
             assert_equal(finished(*other, range(3, 6)), expected)
 
+
+def test_checkpoints_lose_nothing_in_flight(tmp_path):
+    on_ranks(checkpoints, 2, tmp_path)
+
+
+def resharded(device):
     # On one rank, from two: what was in flight arrives, and nothing else moves.
     params = new_params()
     optimizer = sharded(params, "AdamW", double_buffer=True, weight_decay=0.3)
@@ -158,8 +174,8 @@ def checkpoints(device, folder):
     assert_equal(params, twins)
 
 
-def test_checkpoints_lose_nothing_in_flight(tmp_path):
-    on_ranks(checkpoints, 2, tmp_path)
+def test_the_update_in_flight_moves_to_another_world_size():
+    on_ranks(resharded, 2)
 
 
 def model_run(*, scales=False, wraps=False, flushes_alone=False):
@@ -181,11 +197,18 @@ def model_run(*, scales=False, wraps=False, flushes_alone=False):
     return weights_of(net)
 
 
-def beside_other_features(device):
+def beside_other_features(device, feature):
     expected = model_run()
-    assert_equal(model_run(scales=True), expected)
-    assert_equal(model_run(wraps=True), expected)
-    assert_equal(model_run(flushes_alone=True), expected)
+    assert_equal(model_run(**{feature: True}), expected)
+    return expected
+
+
+@pytest.mark.parametrize("feature", ["scales", "wraps", "flushes_alone"])
+def test_a_scaler_a_wrapper_or_a_lone_flush_changes_nothing(feature):
+    assert_equal(*on_ranks(beside_other_features, 2, feature))
+
+
+def refusals(device):
     with pytest.raises(ValueError, match="overlap=True and double_buffer=True"):
         sharded(new_params(), overlap=True, double_buffer=True)
     with pytest.raises(
@@ -193,6 +216,12 @@ def beside_other_features(device):
     ):
         sharded(new_params(), double_buffer=dist.get_rank() == 1)
 
+
+def test_overlap_and_ranks_that_differ_are_refused():
+    on_ranks(refusals, 2)
+
+
+def with_a_skip_and_a_new_group(device):
     # A skipped batch adds nothing, and the update before it still arrives.
     ours, plain = new_params(), new_params()
     late, prompt = sharded(ours[:4], double_buffer=True), sharded(plain[:4])
@@ -207,6 +236,12 @@ def beside_other_features(device):
     prompt.add_param_group({"params": plain[4:]})
     assert_equal(finished(late, ours, [2]), train(prompt, plain, [2]))
 
+
+def test_skips_and_new_groups():
+    on_ranks(with_a_skip_and_a_new_group, 2)
+
+
+def held_up(device):
     # step() returns while the second stage is held up, and edits after it do not reach the owner.
     ours, plain, gate = new_params(), new_params(), threading.Event()
     options = {"name": "SGD", "weight_decay": 0.5, "codec": Exact()}
@@ -228,9 +263,7 @@ def beside_other_features(device):
     assert_close(ours, [a - b for a, b in zip(train(prompt, plain, [0]), start, strict=True)])
 
     train(late, ours, [1])  # The process ends with this in flight.
-    return expected
 
 
-def test_scalers_wrappers_skips_and_new_groups():
-    first, second = on_ranks(beside_other_features, 2)
-    assert_equal(first, second)
+def test_step_returns_before_the_owner_has_run():
+    on_ranks(held_up, 2, fresh=True)

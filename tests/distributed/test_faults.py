@@ -70,36 +70,47 @@ def test_an_overflow_under_a_scaler_strands_nobody():
         assert_close(scaled, plain)
 
 
+# What the error says, and how the second rank's parameters or options differ.
+MISMATCHES = {
+    "rank 0 has 5 parameters, and rank 1 has 4 parameters": lambda p: p[:4],
+    r"\(700,\).*rank 1 has a parameter 3 of shape \(701,\)": lambda p: [
+        *p[:3],
+        torch.ones(701, requires_grad=True),
+        p[4],
+    ],
+    r"float32.*rank 1 has .*bfloat16": lambda p: new_params(dtype=torch.bfloat16),
+    r"usual layout.*order \(1, 0\)": lambda p: [torch.ones(45, 37).t().requires_grad_(), *p[1:]],
+    "has dtype torch.float64": lambda p: new_params(dtype=torch.float64),
+    "empty parameter list": lambda p: [],
+    r"parameter 1 is on meta": lambda p: [p[0], torch.ones(1, device="meta")],
+    r"rank 1 has .*Exact\(\)": {"codec": scrimp.codecs.Exact()},
+    r"lr 0\.1.*rank 1 has .*lr 0\.2": {"lr": 0.2},
+    "Invalid learning rate": {"lr": -1},
+    "bucket_size is 0": {"bucket_size": 0},
+    "does not take step_in_backward=True": {"step_in_backward": True},
+    "pass an instance": {"codec": "onebit"},
+}
+
+
+def built_with_a_mismatch(device, message):
+    own, change = (
+        new_params(seed=dist.get_rank()),
+        MISMATCHES[message] if dist.get_rank() == 1 else {},
+    )
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        sharded(change(own)) if callable(change) else sharded(own, **change)
+    assert_equal(own, new_params(seed=dist.get_rank()))
+    return train(sharded(own), own, [0])
+
+
+@pytest.mark.parametrize("message", MISMATCHES)
+def test_ranks_that_build_different_optimizers_all_raise_and_can_go_on(message):
+    results = on_ranks(built_with_a_mismatch, 3, message)
+    assert_equal(results, [results[0]] * 3)
+
+
 def with_mismatches(device):
     is_odd_one = dist.get_rank() == 1
-
-    def refused(message, params=None, **options):
-        own = new_params(seed=dist.get_rank())
-        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
-            sharded(
-                params(own) if params and is_odd_one else own, **(options if is_odd_one else {})
-            )
-        assert_equal(own, new_params(seed=dist.get_rank()))
-
-    refused("rank 0 has 5 parameters, and rank 1 has 4 parameters", lambda p: p[:4])
-    refused(
-        r"\(700,\).*rank 1 has a parameter 3 of shape \(701,\)",
-        lambda p: [*p[:3], torch.ones(701, requires_grad=True), p[4]],
-    )
-    refused(r"float32.*rank 1 has .*bfloat16", lambda p: new_params(dtype=torch.bfloat16))
-    refused(
-        r"usual layout.*order \(1, 0\)", lambda p: [torch.ones(45, 37).t().requires_grad_(), *p[1:]]
-    )
-    refused("has dtype torch.float64", lambda p: new_params(dtype=torch.float64))
-    refused("empty parameter list", lambda p: [])
-    refused(r"parameter 1 is on meta", lambda p: [p[0], torch.ones(1, device="meta")])
-    refused(r"rank 1 has .*Exact\(\)", codec=scrimp.codecs.Exact())
-    refused(r"lr 0\.1.*rank 1 has .*lr 0\.2", lr=0.2)
-    refused("Invalid learning rate", lr=-1)
-    refused("bucket_size is 0", bucket_size=0)
-    refused("does not take step_in_backward=True", step_in_backward=True)
-    refused("pass an instance", codec="onebit")
-
     params, clean = new_params(), new_params()
     optimizer = sharded(params)
     with pytest.raises(ValueError, match="the ranks differ"):

@@ -76,40 +76,33 @@ def has_gradient(step, rank, number):
     return not ((number == 0 and rank == step % 3) or (number == 3 and step in (0, 4)))
 
 
-def exact_runs(device):
-    def run(name):
-        params, rank = new_params(device, seed=dist.get_rank()), dist.get_rank()
-        params[4].data = params[4].data.to(memory_format=torch.channels_last)
+def exact_run(device, name):
+    params, rank = new_params(device, seed=dist.get_rank()), dist.get_rank()
+    params[4].data = params[4].data.to(memory_format=torch.channels_last)
 
-        def give_gradients(step):
-            set_gradients(params, step)
-            for number, param in enumerate(params):
-                param.grad = param.grad if has_gradient(step, rank, number) else None
+    def give_gradients(step):
+        set_gradients(params, step)
+        for number, param in enumerate(params):
+            param.grad = param.grad if has_gradient(step, rank, number) else None
 
-        options = {"lr": 0.01, "momentum": 0} if name in ("Adagrad", "RMSprop") else {}
-        return scheduled(
-            lambda g: sharded(g, name, codec=Exact(), **options | FULL[name]),
-            params,
-            give_gradients,
-        )
-
-    return {name: run(name) for name in FULL}
+    options = {"lr": 0.01, "momentum": 0} if name in ("Adagrad", "RMSprop") else {}
+    return scheduled(
+        lambda g: sharded(g, name, codec=Exact(), **options | FULL[name]), params, give_gradients
+    )
 
 
 @each_backend
-def test_exact_traffic_matches_torch_on_the_mean_gradient(backend):
-    results = on_ranks(exact_runs, 3, backend=backend)
+@pytest.mark.parametrize("name", FULL)
+def test_exact_traffic_matches_torch_on_the_mean_gradient(backend, name):
+    results, params = on_ranks(exact_run, 3, name, backend=backend), new_params()
     assert_equal(results, [results[0]] * 3)
-    for name in FULL:
-        params = new_params()
 
-        def give_gradients(step, params=params):
-            for i, param in enumerate(params):
-                given = [gradients(step, r)[i] for r in range(3) if has_gradient(step, r, i)]
-                param.grad = sum(given) / 3 if given else None
+    def give_gradients(step):
+        for i, param in enumerate(params):
+            given = [gradients(step, r)[i] for r in range(3) if has_gradient(step, r, i)]
+            param.grad = sum(given) / 3 if given else None
 
-        expected = scheduled(lambda groups, name=name: torchs(name, groups), params, give_gradients)
-        assert_close(results[0][name], expected)
+    assert_close(results[0], scheduled(lambda groups: torchs(name, groups), params, give_gradients))
 
 
 def learning_run(device, dtype, options):
