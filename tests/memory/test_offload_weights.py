@@ -236,7 +236,7 @@ def test_refusals(tmp_path):
     with pytest.raises(RuntimeError, match="cannot move to meta"):
         model.positions.data = torch.empty(1, device="meta")
     with pytest.raises(RuntimeError, match="no address"):
-        model.positions.data_ptr()
+        int(model.positions.data_ptr())
     with pytest.raises(RuntimeError, match="cannot reshape"), torch.no_grad():
         model.positions.t_()
     with pytest.raises(ValueError, match="buffer running_mean is on the meta"):

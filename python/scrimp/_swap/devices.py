@@ -2,6 +2,7 @@
 
 import torch
 
+from scrimp import _cuda
 from scrimp._ops import extension
 
 native = extension.swap
@@ -18,4 +19,4 @@ def number(device: torch.device) -> int:
 
 
 def stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+    return int(_cuda.current_stream(device).cuda_stream) if _cuda.is_gpu(device) else 0

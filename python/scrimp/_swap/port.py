@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from scrimp import _cuda
 from scrimp._ops import extension
 from scrimp._swap import devices
 
@@ -104,7 +105,7 @@ class Arrival:
         first, source = parts[0], parts[0].shipment.source
         self._transfers: list[extension.swap.Transfer] = []
         device = first.shipment.device
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._stream = _cuda.current_stream(device) if _cuda.is_gpu(device) else None
         self.is_borrowed = may_borrow and into is None and len(parts) == 1 and source is not None
         if self.is_borrowed and source is not None:
             self._bytes = source[first.offset : first.offset + first.nbytes]
@@ -125,13 +126,10 @@ class Arrival:
         for transfer in self._transfers:
             transfer.order_before(devices.stream(device))
         self._transfers = []
-        if (
-            self._stream is not None
-            and (current := torch.cuda.current_stream(device)) != self._stream
-        ):
+        if self._stream is not None and (current := _cuda.current_stream(device)) != self._stream:
             # What had not left yet was copied on the stream that prefetched, which owns the memory.
             current.wait_stream(self._stream)
-            self._bytes.record_stream(current)
+            _cuda.record_stream(self._bytes, current)
         return self._bytes
 
 

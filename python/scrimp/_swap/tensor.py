@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, TypeGuard
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,23 @@ _READ_NO_VALUES = (
     _aten.new_full,
 )
 _HALF_TYPES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True, order=True)
+class Address:
+    """What `data_ptr()` gives. Libraries compare addresses to find tied weights, and this compares.
+
+    It is no int, so that nothing can take it for a pointer.
+    """
+
+    cell: int
+    offset: int
+
+    def __add__(self, nbytes: int) -> "Address":
+        return Address(self.cell, self.offset + nbytes)
+
+    def __index__(self) -> NoReturn:
+        raise RuntimeError("an offloaded tensor has no address; pass a clone() of it")
 
 
 class OffloadedTensor(Tensor):
@@ -57,6 +75,9 @@ class OffloadedTensor(Tensor):
             if func is _torch_private.CAST and _is_cast_to_half(args[0], kwargs):
                 like = _on_meta(args[0], kwargs["dtype"])
                 return OffloadedTensor(args[0].cell.copy(), like, torch.float32)
+        if func is _torch_private.FLATTEN_RNN_WEIGHTS:
+            # It would move the weights into one buffer on the device. cuDNN also works without.
+            return torch.empty(0, dtype=args[0][0].dtype, device=args[0][0].device)
         if func is _torch_private.UNSCALE:
             # A GradScaler passes every gradient at once.
             for gradient in args[0]:
@@ -90,8 +111,8 @@ class OffloadedTensor(Tensor):
             _torch_private.DATA.__set__(self, new)
             self.cell, self.stored_dtype = new.cell, new.stored_dtype
 
-    def data_ptr(self) -> int:
-        raise RuntimeError("an offloaded tensor has no address; pass a clone() of it")
+    def data_ptr(self) -> Address:  # type: ignore[override]
+        return Address(self.cell.number, int(self.storage_offset()) * self.itemsize)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.loaded().requires_grad_(self.requires_grad).numpy(force=force)

@@ -15,6 +15,7 @@ __all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree
 
 CAST = torch.ops.aten._to_copy.default
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+FLATTEN_RNN_WEIGHTS = torch.ops.aten._cudnn_rnn_flatten_weight.default
 DATA: Any = vars(torch._C.TensorBase)["data"]
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _count_pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_stack_pre_dispatch

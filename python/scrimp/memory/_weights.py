@@ -4,6 +4,7 @@ An offloaded weight is a tensor subclass that loads its values for each op, so i
 from code that holds, saves or replays it, beyond not asking for its storage.
 """
 
+import itertools
 import weakref
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from scrimp import _torch_private
-from scrimp._swap.cell import Store
+from scrimp._layout import is_dense
+from scrimp._swap.cell import Cell, Store
 from scrimp._swap.port import SMALLEST_SWAPPED, Place, as_place, require_usable, saves_memory
 from scrimp._swap.snapshot import with_plain_tensors
 from scrimp._swap.tensor import OffloadedTensor, is_offloaded, offloaded
@@ -54,13 +56,19 @@ def offload_weights(model: Model, to: Place, device: torch.device | str | None =
 
 
 def _move_parameters(model: nn.Module, store: Store, target: torch.device | None) -> None:
-    cells = []
-    for param in (param for param in model.parameters() if not is_offloaded(param)):
+    cells: list[Cell] = []
+    params = [param for param in model.parameters() if not is_offloaded(param)]
+    # Two parameters may be tied by their memory, which they go on sharing.
+    keys, tied = list(map(_memory_of, params)), dict[object, Cell]()
+    for param, key in zip(params, keys, strict=True):
         home = target or (torch.device("cpu") if param.is_meta else param.device)
         is_large = param.nbytes >= SMALLEST_SWAPPED
-        if saves_memory(store.port.place, home) and (is_large or param.is_meta):
+        if key is not None and key in tied:
+            _replace(param, OffloadedTensor(tied[key], torch.empty_like(param, device="meta")))
+        elif saves_memory(store.port.place, home) and (is_large or param.is_meta):
             stand_in = offloaded(param, store, home)
             cells.append(stand_in.cell)
+            tied[key] = stand_in.cell
             _replace(param, stand_in)
         elif param.is_meta:
             raise ValueError('to="cpu" cannot hold a meta model for the CPU; pass a directory')
@@ -68,6 +76,13 @@ def _move_parameters(model: nn.Module, store: Store, target: torch.device | None
             _replace(param, param.detach().to(home))
     store.port.settle(0)
     store.expect(cells)
+
+
+def _memory_of(param: Tensor) -> tuple[str, int, int] | None:
+    """Its device and its first and last address, unless it has no memory or has gaps."""
+    if param.is_meta or is_offloaded(param) or not (param.numel() and is_dense(param)):
+        return None
+    return str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes
 
 
 def _require_offloadable(model: nn.Module, place: str) -> None:
@@ -87,6 +102,14 @@ def _require_offloadable(model: nn.Module, place: str) -> None:
             raise RuntimeError(
                 f"{name} has hooks or is part of a live graph. Call offload_weights first: before "
                 "any forward, DistributedDataParallel or optimizer"
+            )
+    spans = sorted((span, name) for name, p in model.named_parameters() if (span := _memory_of(p)))
+    for (first, name), (second, other) in itertools.pairwise(spans):
+        is_large = max(stop - start for _, start, stop in (first, second)) >= SMALLEST_SWAPPED
+        if first != second and first[0] == second[0] and second[1] < first[2] and is_large:
+            raise ValueError(
+                f"{name} and {other} share part of their memory, which offloading would untie. "
+                "Keep one parameter, and slice it in the forward"
             )
     for name, buffer in model.named_buffers():
         if buffer.is_meta:
