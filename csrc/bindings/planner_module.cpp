@@ -83,11 +83,11 @@ Limit read_limit(py::handle limit) {
 
 Problem make_problem(py::handle trace, py::handle start, py::handle remains, const py::list& sizes,
                      const std::vector<Bytes>& uncertainties, const Rates& rates, Bytes reserve,
-                     Bytes tape_bytes, bool has_run) {
+                     Bytes overhead, bool has_run) {
   Profile profile = read_profile(trace, start, sizes, uncertainties);
   profile.rates = rates;
   profile.reserve = reserve;
-  profile.tape_bytes = tape_bytes;
+  profile.overhead = overhead;
   profile.has_run = has_run;
   return {std::move(profile), read_remains(remains)};
 }

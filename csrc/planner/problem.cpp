@@ -122,8 +122,8 @@ std::optional<Solution> Problem::attempt(Limit limit, Effort effort, double marg
   Bytes total = budget(limit), room = total;
   if (has_spare) {
     const auto size = static_cast<double>(total);
-    const double for_tape = std::min(static_cast<double>(profile_.tape_bytes), size / 16);
-    room = static_cast<Bytes>(size - std::max((1 - usable) * size, for_tape));
+    const double overhead = std::min(static_cast<double>(profile_.overhead), size / 16);
+    room = static_cast<Bytes>(size - std::max((1 - usable) * size, overhead));
   }
   room = limit.share >= 1 ? kUnlimited : std::max<Bytes>(0, room - fixed_bytes());
   // With no room to spare, each copy is waited for.

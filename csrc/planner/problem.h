@@ -38,7 +38,7 @@ struct Profile {
   Bytes held_elsewhere = 0;  // Held through the backward, and of no use to it.
   Bytes copied_state = 0;    // In use throughout, but only under a plan.
   Bytes reserve = 0;         // In use throughout.
-  Bytes tape_bytes = 0;      // About what the step's own records take.
+  Bytes overhead = 0;        // About what the tape, or the allocator's rounding, takes.
   Bytes output_bytes = 0;
   bool has_run = false;  // Whether a backward has measured the model's own checkpoints.
 };

@@ -23,8 +23,7 @@ struct Rates {
 
   // How much of a budget to set aside for copies in flight.
   Bytes window(Bytes budget) const {
-    // A negative budget rounds down too.
-    return seconds_per_byte.contains(kSwapped) ? std::min<Bytes>(budget >> 3, 64 << 20) : 0;
+    return seconds_per_byte.contains(kSwapped) ? std::clamp<Bytes>(budget / 8, 0, 64 << 20) : 0;
   }
 
   Stash price(Form form, Bytes bytes, Bytes stored_bytes, Bytes window) const {

@@ -64,7 +64,7 @@ class Problem:
         uncertainties: Sequence[int],
         rates: Rates,
         reserve: int,
-        tape_bytes: int,
+        overhead: int,
         has_run: bool,
         /,
     ) -> None: ...

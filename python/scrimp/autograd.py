@@ -1,18 +1,22 @@
 """Autograd functions."""
 
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from scrimp import _ops
+from scrimp import _cuda, _ops
 from scrimp._layout import Order, memory_order, ordered, require_supported
 from scrimp.codecs import Codec
 from scrimp.codecs._codec import check_input, require_codec
-from scrimp.memory._saved.offload import checkpoint
+from scrimp.memory._saved.checkpoint import checkpoint
 
 __all__ = ["checkpoint", "compress_grad", "dropout", "relu"]
+
+_Scales = tuple[float | None, float | None]
+"""For the forward, and for every backward."""
 
 
 class _CompressGrad(torch.autograd.Function):
@@ -50,23 +54,23 @@ def _operands(x: Tensor, order: Order) -> tuple[Tensor, Tensor]:
 
 
 class _Masked(torch.autograd.Function):
-    """Multiplies by bits that lie in `order`. It is its own backward."""
+    """Multiplies by bits that lie in `order`, and by a scale. It is its own backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, order: Order, scale: float | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: Tensor, order: Order, scales: _Scales) -> Tensor:
         source, result = _operands(x, order)
-        _ops.apply_mask(source, ordered(result, order), mask, scale)
+        _ops.apply_mask(source, ordered(result, order), mask, scales[0])
         ctx.save_for_backward(mask)
-        ctx.order, ctx.scale = order, scale
+        ctx.order, ctx.scales = order, (scales[1], scales[1])
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _masked(gradient, ctx.saved_tensors[0], ctx.order, ctx.scale), None, None, None
+        return _masked(gradient, ctx.saved_tensors[0], ctx.order, ctx.scales), None, None, None
 
 
-def _masked(x: Tensor, mask: Tensor, order: Order, scale: float | None) -> Tensor:
-    result: Tensor = _Masked.apply(x, mask, order, scale)  # type: ignore[no-untyped-call]
+def _masked(x: Tensor, mask: Tensor, order: Order, scales: _Scales) -> Tensor:
+    result: Tensor = _Masked.apply(x, mask, order, scales)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -80,7 +84,7 @@ class _Relu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _masked(gradient, ctx.saved_tensors[0], ctx.order, None)
+        return _masked(gradient, ctx.saved_tensors[0], ctx.order, (None, None))
 
 
 def relu(x: Tensor) -> Tensor:
@@ -95,11 +99,15 @@ def relu(x: Tensor) -> Tensor:
     return result
 
 
-def _dropout_scale(x: Tensor, p: float) -> float:
-    if x.is_cuda or torch.compiler.is_compiling():
-        return 1 / (1 - p)
+def _dropout_scales(x: Tensor, p: float) -> _Scales:
+    if torch.compiler.is_compiling():
+        return 1 / (1 - p), 1 / (1 - p)
+    if _cuda.is_gpu(x.device):
+        # CUDA's forward rounds the chance of keeping to float32 first, and its backward does not.
+        return 1 / ctypes.c_float(1 - p).value, 1 / (1 - p)
     # On a CPU, torch holds the scale in the tensor's own dtype.
-    return float(x.new_ones(()).div_(1 - p))
+    scale = float(x.new_ones(()).div_(1 - p))
+    return scale, scale
 
 
 def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
@@ -113,7 +121,7 @@ def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     if not training or p in (0, 1) or x.numel() == 0:
         # Nothing is drawn, and no mask is saved.
         return torch.nn.functional.dropout(x, p, training)
-    if x.is_cuda:
+    if _cuda.is_gpu(x.device):
         # Only the fused kernel draws the same numbers as the fused kernel.
         kept = torch.native_dropout(x.detach(), p, True)[1]
     else:
@@ -121,4 +129,4 @@ def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     order = memory_order(kept)
     mask, _ = _ops.pack_mask(ordered(kept, order).contiguous())
     del kept
-    return _masked(x, mask, order, _dropout_scale(x, p))
+    return _masked(x, mask, order, _dropout_scales(x, p))

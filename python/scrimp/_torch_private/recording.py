@@ -1,14 +1,16 @@
-"""The private names of torch's that `fit` reads. tests/memory/fit/test_private.py pins each."""
+"""The private names of torch's that `memory` uses. tests/memory/fit/test_private.py pins each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._functorch.vmap import doesnt_support_saved_tensors_hooks
 from torch.autograd.function import BackwardCFunction as CustomNode
 from torch.autograd.graph import Node
+from torch.nn.modules import module as _modules
 
 from scrimp._torch_private import DispatchMode
 
@@ -25,6 +27,15 @@ next_sequence_number: Callable[[], int] = _autograd._get_sequence_nr
 running_node: Callable[[], Node] = _C._current_autograd_node
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 is_profiling: Callable[[], bool] = _autograd._profiler_enabled
+is_transform_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+is_efficient_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+"""Forward-mode AD makes such tensors of zeros, whose storages have a size and no memory."""
+after_this_backward: Callable[[Callable[[], None]], None]
+after_this_backward = _autograd.Variable._execution_engine.queue_callback
+enter_mode: Callable[[DispatchMode], None] = _C._push_on_torch_dispatch_stack
+"""Unlike the mode's own `__enter__`, it is one step that no interrupt can split."""
+TRANSFORM_CODE = doesnt_support_saved_tensors_hooks(id).__code__
+"""Of the function around each transform of `torch.func` that refuses hooks on saved tensors."""
 is_untouched: Callable[[Tensor], bool] = _C._is_cow_tensor
 
 
@@ -36,15 +47,66 @@ class LeanMode(DispatchMode):
         return False
 
 
+def _remove(
+    item: object, stack: list[Any], pop: Callable[[], Any], push: Callable[..., None]
+) -> None:
+    """Takes it off one of torch's stacks, if it is there, and leaves those above it."""
+    places = [place for place, other in enumerate(stack) if other is item]
+    for other in reversed([pop() for _ in stack[places[-1] :]][:-1] if places else ()):
+        push(other)
+
+
+def dispatch_modes() -> list[Any]:
+    return list(map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack())))
+
+
 def leave_mode(mode: DispatchMode) -> None:
-    """Leaves it even if others have been entered since."""
-    above = []
-    while (top := _C._pop_torch_dispatch_stack(None)) is not mode:
-        above.append(top)
-    _C._push_on_torch_dispatch_stack(mode)
-    mode.__exit__(None, None, None)
-    for other in reversed(above):
-        _C._push_on_torch_dispatch_stack(other)
+    _remove(mode, dispatch_modes(), lambda: _C._pop_torch_dispatch_stack(None), enter_mode)
+
+
+def leave_function_mode(mode: object) -> None:
+    stack = list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
+    _remove(mode, stack, _C._pop_torch_function_stack, _C._push_on_torch_function_stack)
+
+
+def lift_saved_hooks() -> list[Any]:
+    """Takes off all hooks on saved tensors, and returns the pairs with the innermost last."""
+    pairs: list[Any] = []
+    while pair := _C._autograd._top_saved_tensors_default_hooks(True):
+        pairs.insert(0, pair)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    return pairs
+
+
+def push_saved_hooks(pairs: Sequence[Any]) -> None:
+    for pair in pairs:
+        _C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def remove_saved_hooks(pack: object) -> None:
+    """Even if others are above them, and not at all if they are not on."""
+    top = _C._autograd._top_saved_tensors_default_hooks(True)
+    if top and top[0] is pack:
+        _C._autograd._pop_saved_tensors_default_hooks()
+    else:
+        push_saved_hooks([pair for pair in lift_saved_hooks() if pair[0] is not pack])
+
+
+def is_refusal_of_hooks(error: RuntimeError) -> bool:
+    return "don't yet support saved tensor hooks" in str(error)
+
+
+def remove_global_module_hook(hook: object) -> None:
+    """Without its handle, which an interrupt may have lost."""
+    for table in (_modules._global_forward_pre_hooks, _modules._global_forward_hooks):
+        for key in [key for key, other in table.items() if other is hook]:
+            _modules._global_forward_hooks_always_called.pop(key, None)
+            del table[key]
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, whose entries can be swapped without calling its hooks."""
+    return module._buffers
 
 
 def innermost_function_mode() -> object:

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
@@ -18,7 +19,8 @@ class Counting(_private.LeanMode):
 
 
 def test_modes():
-    x, outer = torch.ones(2), Counting().__enter__()
+    x, outer = torch.ones(2), Counting()
+    _private.enter_mode(outer)
     with Counting() as inner:
         x.neg()
         with _private.without_dispatch_modes():
@@ -110,3 +112,55 @@ def test_counting_allocations():
     assert _private.stop_counting_allocations() == [1000, -1000]
     with torch.profiler.profile():
         assert _private.is_profiling()
+
+
+def test_hooks_and_modes_come_off_from_under_others():
+    _private.push_saved_hooks([(id, print), (repr, print)])
+    for _ in range(2):
+        _private.remove_saved_hooks(id)
+    assert _private.lift_saved_hooks() == [(repr, print)] and not _private.innermost_pack_hook()
+    outer = BaseTorchFunctionMode().__enter__()
+    with BaseTorchFunctionMode() as inner:
+        for _ in range(2):
+            _private.leave_function_mode(outer)
+        assert _private.innermost_function_mode() is inner
+    assert _private.innermost_function_mode() is None
+    with Counting() as mode:
+        assert _private.dispatch_modes() == [mode]
+
+
+def test_global_module_hooks_and_buffers():
+    def hook(*_):
+        calls.append(1)
+
+    calls, module = [], nn.BatchNorm1d(1).eval()
+    nn.modules.module.register_module_forward_pre_hook(hook)
+    nn.modules.module.register_module_forward_hook(hook, always_call=True)
+    for _ in range(2):
+        module(torch.ones(1, 1))
+        _private.remove_global_module_hook(hook)
+    assert calls == [1, 1]
+    assert _private.buffers_of(module)["running_var"] is module.running_var
+
+
+def test_transforms():
+    def look(x):
+        codes = [sys._getframe(depth).f_code for depth in range(4)]
+        seen.extend([_private.is_transform_wrapper(x), _private.TRANSFORM_CODE in codes])
+        return x
+
+    seen, x = [], torch.ones(())
+    torch.func.grad(look)(x)
+    assert seen == [True, True] and not _private.is_transform_wrapper(x)
+    with pytest.raises(RuntimeError) as raised, torch.autograd.graph.saved_tensors_hooks(id, id):
+        torch.func.grad(look)(x)
+    assert _private.is_refusal_of_hooks(raised.value)
+    assert _private.is_efficient_zero(torch._efficientzerotensor(2))
+    assert not _private.is_efficient_zero(torch.zeros(2))
+
+
+def test_a_callback_runs_as_the_backward_ends():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: _private.after_this_backward(lambda: seen.append(x.grad)))
+    x.backward()
+    assert seen == [1]

@@ -161,3 +161,13 @@ def test_budgets_do_not_nest():
     memory.fit(case.model[0], "1GiB")
     with pytest.raises(RuntimeError, match="inside the step of another"):
         case.step()
+
+
+@pytest.mark.parametrize("budget", [1, "1KiB", "1%"])
+@pytest.mark.parametrize("option", ["offload", "compress"])
+def test_a_budget_under_what_offloaded_weights_take_is_refused_too(budget, option, tmp_path):
+    case = zoo.chain(4)
+    memory.offload_weights(case.model, tmp_path)
+    memory.fit(case.model, budget, **{option: tmp_path if option == "offload" else 4})
+    with pytest.raises(memory.BudgetError, match="lowest reachable peak"):
+        case.step()

@@ -25,10 +25,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from scrimp import _torch_private
 from scrimp._planner import Effort
 from scrimp._swap.port import Place
 from scrimp.memory._fit import models
-from scrimp.memory._fit.session import Recorder, Session, SizeCheck, thread
+from scrimp.memory._fit.session import Recorder, Session, SizeCheck, foreign_pack_hook, thread
 from scrimp.memory._fit.step import ProfilingForward, Remember, ScheduledForward, Step
 from scrimp.memory._fit.tape import Tape
 from scrimp.memory._planning import report
@@ -112,6 +113,7 @@ class Plan:
         self._forms, self._cache = Forms(offload, compress), Cache()
         self._model, self._params = weakref.ref(model), list(model.parameters())
         self._context: Context | None = None
+        self._was_checkpointed = False
         # What `report` describes: an entry, with the limit and the new gradients of its last step.
         self._latest: tuple[CacheEntry, Limit, tuple[bool, ...]] | None = None
         import_meta_kernels()
@@ -174,6 +176,12 @@ class Plan:
                 "a model with a budget was called inside the step of another. One budget covers "
                 "everything in its step, so remove() one of the two plans"
             )
+        # A checkpoint around the model, inside `step`, saves what the model does. It runs the model
+        # again after the block or on a GPU's own thread, and must then get the same tensors.
+        if _torch_private.backward_number() < 0:
+            self._was_checkpointed = bool(session and session.is_block and foreign_pack_hook())
+        elif self._was_checkpointed:
+            return
         (session or self._open(model, is_block=False)).enter_model((args, kwargs))
 
     def _leave(self, model: nn.Module, args: object, output: object) -> None:

@@ -12,13 +12,13 @@ from scrimp import _planner, _torch_private
 from scrimp._planner import ABSENT, RAW, SWAPPED, Effort
 from scrimp._torch_private import recording as _private
 from scrimp.memory._fit.store import Buffer, ValueStore
-from scrimp.memory._fit.tape import Tape, View, replaying
+from scrimp.memory._fit.tape import Tape, replaying
 from scrimp.memory._planning.budget import Limit, size_text
 from scrimp.memory._planning.report import refusal
 from scrimp.memory._planning.schedule import Planner, Remains, Schedule, StartState
 from scrimp.memory._profile.meter import can_count_memory
 from scrimp.memory._profile.nodes import reachable
-from scrimp.memory._saved.guards import Guard
+from scrimp.memory._saved.guards import Guard, View
 
 _TOLERANCE = 1.03
 # A node may ask for its tensors in another order than it saved them.
@@ -39,7 +39,7 @@ class Handle(Guard):
     ) -> None:
         Guard.__init__(self, tensor)
         self.buffer, self.position, self._fetch = buffer, position, fetch
-        self.view = View((0, tensor.dtype, self._shape, tensor.stride(), tensor.storage_offset()))
+        self.view = View.of(tensor)
         self.storage: UntypedStorage | None = None
         self._is_used = False
 
@@ -163,7 +163,8 @@ class Backward:
         self._number: int | None = None
         # The program may change what it holds before the backward, and a replay must not read that.
         self._guards: dict[int, Guard] = {}
-        for buffer, _ in self._store.survivors():
+        for buffer, storage in self._store.survivors():
+            tape.guard(buffer.value, storage)
             if (tensor := buffer.tensor()) is not None and not tensor.is_inference():
                 self._guards[buffer.value] = Guard(tensor)
             elif buffer.value in self._store.held and not buffer.is_saved:

@@ -46,6 +46,7 @@ class Evictor:
         store, context = self._store, self._tape.context
         window, spare = context.forms.rates.window(limit), limit - context.new_gradient_bytes
         has_polled = False
+        store.sweep()
         while store.live_bytes + store.stored_bytes + needed + window > limit:
             choice = self._queue.pop(self._value, self._op, window, spare, store.stored_bytes)
             if choice is not None:
@@ -55,6 +56,7 @@ class Evictor:
                 elif store.evict(index, form):
                     self.given_up += store.values[index].nbytes
                 store.settle(window)
+                store.sweep()
             elif has_polled:
                 return store.settle(0)
             else:

@@ -2,8 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Protocol
 
@@ -18,10 +19,16 @@ from scrimp.memory._profile.ops import KNOWN, Traits, traits_of
 from scrimp.memory._saved.guards import Kept
 from scrimp.memory._saved.hooks import SavedTensorHooks, exclusive_hooks
 from scrimp.memory._saved.tolerance import CallWatch
+from scrimp.memory._saved.transforms import TransformWatch
+from scrimp.memory._saved.undo import Undo
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # Autograd makes such a view of an input that a custom function returns.
 _VIEW = torch.ops.aten.view.default
+# One of these two comes just before NumPy, or DLPack, gets a tensor's memory.
+_DETACH, _IS_PINNED = torch.ops.aten.detach.default, torch.ops.aten.is_pinned.default
+_RECORD_STREAM = torch.ops.aten.record_stream.default
+_SYS = vars(sys)  # Quicker than `getattr` for a name that is mostly missing.
 _CALLED = "a function that the step calls"
 
 
@@ -32,6 +39,8 @@ class Listener(Protocol):
     def has_saved(self) -> bool: ...
     def run(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def see_view(self, tensor: Tensor, *, is_returned: bool) -> None: ...
+    def see_alias(self, tensor: Tensor) -> None: ...
+    def stop_watching(self, tensor: Tensor) -> None: ...
     def pack(self, tensor: Tensor, judge: Any) -> Kept: ...
     def finish(self, outputs: Sequence[Tensor]) -> None: ...
     def abandon(self) -> None: ...
@@ -77,7 +86,12 @@ class _OpMode(_private.LeanMode):
             return traits.call(*args, **kwargs)
         # In inference mode, ops such as reshape arrive whole, and may copy.
         if traits.is_view and not torch.is_inference_mode_enabled():
-            if not _private.is_forward_ad_enabled():
+            if func is _DETACH or func is _IS_PINNED:
+                step.see_alias(args[0])
+            elif func is _RECORD_STREAM:
+                # CUDA's allocator ignores this call for a storage that is marked copy-on-write.
+                step.stop_watching(args[0])
+            elif not _private.is_forward_ad_enabled():
                 if func is _VIEW and args[0].shape == tuple(args[1]):
                     step.see_view(args[0], is_returned=True)
             elif torch.is_grad_enabled() and isinstance(args[0].grad_fn, _private.CustomNode):
@@ -86,7 +100,7 @@ class _OpMode(_private.LeanMode):
         try:
             return step.run(traits, args, kwargs)
         except KeyboardInterrupt:
-            # torch calls no forward hook after one, so the mode stays on until the next step.
+            # torch calls no forward hook after one, so the mode stays on a little longer.
             self._recorder.abandon_step()
             raise
 
@@ -104,9 +118,17 @@ class Recorder(SavedTensorHooks):
         self._check: SizeCheck | None = None
         self._mode: _OpMode | None = None
         self._calls = CallWatch() if is_lossy else None
+        self._undo = Undo()
+        self._last_error: object = _SYS.get("last_value")
 
-    def companions(self) -> Iterable[AbstractContextManager[Any]]:
-        return [self._calls] if self._calls else []
+    def open(self, owner: object) -> None:
+        self._undo.add(self.stop)
+        self._undo.add(self.abandon_step)
+        self.install(self._undo, owner)
+
+    def prepare(self, undo: Undo, transforms: TransformWatch) -> None:
+        if self._calls is not None:
+            self._calls.install(undo)
 
     @property
     def is_busy(self) -> bool:
@@ -121,11 +143,18 @@ class Recorder(SavedTensorHooks):
 
     def stop(self) -> Listener | None:
         """A mode that stayed on would change the bits of some backward formulas."""
-        step, mode = self.step, self._mode
+        if self._mode is not None:
+            _private.leave_mode(self._mode)
+        step = self.step
         self.step = self._check = self._mode = None
-        if mode is not None:
-            _private.leave_mode(mode)
         return step
+
+    def put_off_closing(self) -> bool:
+        """Inside an op, torch has set the mode aside, so the next saved tensor has to close it."""
+        is_inside_op = self._mode is not None and self._mode not in _private.dispatch_modes()
+        if is_inside_op:
+            self._last_error = object()
+        return is_inside_op
 
     def late_step(self) -> Listener | None:
         """Starts the step that takes over from a failed check, if its time has come."""
@@ -134,29 +163,35 @@ class Recorder(SavedTensorHooks):
         return self.step
 
     def abandon_step(self) -> None:
-        step, self.step = self.step, None
-        if step is not None:
-            step.abandon()
+        if self.step is not None:
+            self.step.abandon()
+        self.step = None
 
     def close(self) -> None:
         """Gives up a step that has not finished, and takes the hooks off for good."""
-        self.abandon_step()
-        self.stop()
-        if self._entered:
-            self.__exit__(None, None, None)
+        self._undo.run()
 
     def pack(self, tensor: Tensor) -> Kept:
         if torch.compiler.is_compiling():
             refuse_tracing(_CALLED)
+        if _SYS.get("last_value") is not self._last_error:
+            # An interactive shell keeps its latest exception, and with it an interrupted call.
+            self._last_error = _SYS.get("last_value")
+            Session.current()
         if (step := self.step or self.late_step()) is not None:
-            return step.pack(tensor, self._calls and self._calls.tolerance)
+            try:
+                return step.pack(tensor, self._calls and self._calls.tolerance)
+            except KeyboardInterrupt:
+                self.abandon_step()
+                raise
         if self._check and not self._check.passes(tensor):
             self._listen()
         return Kept(tensor)
 
     def _listen(self) -> None:
         if self._mode is None:
-            self._mode = _OpMode(self).__enter__()  # type: ignore[no-untyped-call]
+            self._mode = _OpMode(self)
+            _private.enter_mode(self._mode)
 
 
 def foreign_pack_hook() -> object:
@@ -184,58 +219,95 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+class _Call:
+    """Stands for a running call of the model, and tells when its frame is gone.
+
+    torch calls no forward hook after a KeyboardInterrupt. The frame goes once that is handled.
+    """
+
+    class _Marker:
+        """Lives among the frame's locals."""
+
+    def __init__(self, frame: FrameType, on_gone: Callable[[], object]) -> None:
+        marker = frame.f_locals["scrimp's marker"] = self._Marker()
+        self._marker, self._frame = weakref.ref(marker, lambda _: on_gone()), id(frame)
+
+    def is_frame(self, frame: FrameType | None) -> bool:
+        return id(frame) == self._frame and self._marker() is not None
+
+
 class Session:
     """One call of the model, or one `Plan.step` block, which may hold several steps.
 
     It owns a recorder, and decides when each step starts and finishes. A thread has one session at
-    most. That ends with `leave_model` or, if it was opened as a `block`, with the block.
+    most. That is opened by `block` and ends with the block, or else lasts from `enter_model` to
+    `leave_model`.
     """
 
     def __init__(
         self, owner: object, start: Callable[[Recorder, object], None], is_lossy: bool
     ) -> None:
         """`start` sets a recorder going on a step with the given inputs."""
-        self._exclusive = ExitStack()
-        self._exclusive.enter_context(exclusive_hooks("memory.fit", Session.current))
         self.owner, self._start, self._recorder = owner, start, Recorder(is_lossy)
-        self._recorder.__enter__()
-        self._call: FrameType | None = None
+        self._call: _Call | None = None
         self._handled: BaseException | None = None
         self._catcher: Any = None
         self._is_catcher_paused = self._has_called_model = False
-        thread.session = self
+        self._undo = Undo()
+
+    @property
+    def is_block(self) -> bool:
+        return self._catcher is not None
 
     @staticmethod
     def current() -> "Session | None":
-        """Clears away one that a KeyboardInterrupt has left, since torch calls no hook then."""
+        """First closes one whose call of the model has been interrupted."""
         session = thread.session
-        if session is None or session._call is None or session._catcher is not None:
+        if session is None or session.is_block:
             return session
-        if session._call not in _frames():
-            session._close()
+        is_running = session._call and any(map(session._call.is_frame, _frames()))
+        if not (is_running or session._recorder.put_off_closing()):
+            session._undo.run()
         return thread.session
+
+    def _open(self) -> None:
+        self._undo.add(self._forget)
+        thread.session = self
+        exclusive_hooks(self._undo, "memory.fit", Session.current)
+        self._undo.add(self._recorder.close)
+        self._recorder.open(self.owner)
+
+    def _forget(self) -> None:
+        thread.session = self._call = self._handled = None
 
     @contextmanager
     def block(self) -> Iterator[None]:
         """Makes each step last beyond the model's call, until a backward or the block's end."""
         self._catcher = _BackwardCatcher(self._on_backward)
         try:
-            with self._catcher:
+            try:
+                self._open()
+                self._undo.add(_private.leave_function_mode, self._catcher)
+                self._catcher.__enter__()
                 if torch.is_grad_enabled():
                     self._start(self._recorder, None)
-                try:
-                    yield
-                finally:
-                    self._resume_catcher()
-            self._finish([])
+                yield
+                _private.leave_function_mode(self._catcher)
+                self._finish([])
+            finally:
+                self._undo.run()
         finally:
-            self._close()
+            self._undo.run()  # The first call may have been interrupted as it began.
 
     def enter_model(self, inputs: object) -> None:
-        is_rerun = self._catcher is not None and _torch_private.backward_number() >= 0
+        is_rerun = self.is_block and _torch_private.backward_number() >= 0
         if self._call is not None or is_rerun:
             return  # The model is calling itself, or a checkpoint is running it again.
-        self._call, self._handled = _module_call(), sys.exc_info()[1]
+        frame = _module_call()
+        assert frame is not None
+        self._call, self._handled = _Call(frame, Session.current), sys.exc_info()[1]
+        if not self.is_block:
+            self._open()
         step = self._recorder.step
         is_under_way = self._has_called_model or (step is not None and step.has_saved)
         if not (is_under_way and self._recorder.is_busy):
@@ -248,19 +320,21 @@ class Session:
         innermost = _private.innermost_function_mode()
         self._is_catcher_paused = innermost is not None and innermost is self._catcher
         if self._is_catcher_paused:
-            self._catcher.__exit__(None, None, None)
+            _private.leave_function_mode(self._catcher)
 
     def leave_model(self, output: object) -> None:
-        if self._call is not _module_call():
+        if self._call is None or not self._call.is_frame(_module_call()):
             return
-        self._call = None
-        self._resume_catcher()
-        if self._catcher is None:
-            try:
-                if sys.exc_info()[1] is self._handled:
-                    self._finish(list(tensors_in(output)))
-            finally:
-                self._close()
+        if self.is_block:
+            self._call = None
+            if self._is_catcher_paused:
+                self._catcher.__enter__()
+            return
+        try:
+            if sys.exc_info()[1] is self._handled:
+                self._finish(list(tensors_in(output)))
+        finally:
+            self._undo.run()
 
     def _on_backward(self, roots: list[Tensor]) -> None:
         if self._call is None:
@@ -269,16 +343,6 @@ class Session:
     def _finish(self, outputs: list[Tensor]) -> None:
         if (step := self._recorder.stop()) is not None:
             step.finish(outputs)
-
-    def _resume_catcher(self) -> None:
-        if self._is_catcher_paused:
-            self._catcher.__enter__()
-            self._is_catcher_paused = False
-
-    def _close(self) -> None:
-        thread.session = self._call = self._handled = None
-        self._exclusive.close()
-        self._recorder.close()
 
 
 def _frames() -> Iterator[FrameType]:

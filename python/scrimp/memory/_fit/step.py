@@ -2,8 +2,7 @@
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,13 +21,13 @@ from scrimp.memory._fit.session import foreign_pack_hook
 from scrimp.memory._fit.tape import WRITTEN, Op, Tape, replaying
 from scrimp.memory._planning.budget import Limit
 from scrimp.memory._planning.schedule import Planner, Schedule
-from scrimp.memory._profile.meter import can_count_memory
 from scrimp.memory._profile.nodes import Save, reachable, survey
 from scrimp.memory._profile.ops import Traits
 from scrimp.memory._profile.trace import OpCost, SaveKey, Trace, TracedOp
 from scrimp.memory._saved.guards import Kept
 from scrimp.memory._saved.packing import Tolerance
-from scrimp.memory._saved.weights import following_modules
+from scrimp.memory._saved.undo import Undo
+from scrimp.memory._saved.weights import follow_modules
 
 # The rest is for what a first run adds: the tape, libraries' caches, and guesses that fall short.
 _USABLE = 0.88
@@ -59,6 +58,8 @@ class Step:
         return bool(self.keys)
 
     def run(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._tape.aliased:
+            self._tape.check_aliases()
         self._forward.before_op()
         op = self._tape.begin(traits, args, kwargs)
         if not self._forward.expects_op(op):
@@ -77,7 +78,20 @@ class Step:
         elif buffer.was_bypassed(tensor, tensor.untyped_storage()):
             self._tape.note_unseen_write(tensor, buffer)
 
+    def see_alias(self, tensor: Tensor) -> None:
+        if (buffer := self._store.buffer_of(tensor)) is not None:
+            self._tape.note_alias(tensor, buffer)
+
+    def stop_watching(self, tensor: Tensor) -> None:
+        buffer = self._store.buffer_of(tensor)
+        if buffer is not None and buffer.was_bypassed(tensor, tensor.untyped_storage()):
+            self._tape.note_unseen_write(tensor, buffer)
+
     def pack(self, tensor: Tensor, judge: Judge | None) -> Kept:
+        if _private.is_transform_wrapper(tensor):
+            return Kept(tensor)
+        if self._tape.aliased:
+            self._tape.check_aliases()
         if (buffer := self._store.buffer_of(tensor)) is not None:
             if buffer.was_bypassed(tensor, tensor.untyped_storage()):
                 self._tape.note_unseen_write(tensor, buffer)
@@ -101,6 +115,7 @@ class Step:
             buffer.unwatch()
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
+        self._tape.check_aliases()
         if not self._forward.expects_end(len(self.keys)):
             self._diverge()
         self.abandon()
@@ -191,11 +206,13 @@ class ProfilingForward:
             self._evictor.watch(index)
         self._peak = self._unplanned_peak = 0
         self._first_sequence, self._is_repeatable = tape.first_sequence, True
-        self._is_measured = can_count_memory(self._context.device)
         self._regions = max((op.region for op in self._ops), default=0)
         self._latest_hook: object = None
-        self._modules, self._hooks = [""], ExitStack()
-        self._hooks.enter_context(following_modules(self._enter_module, self._leave_module))
+        self._modules = _ModuleNames(self._context.names)
+        # If an interrupt keeps `close` from being called, the hooks go when this object does.
+        self._undo = Undo()
+        weakref.finalize(self, self._undo.run)
+        follow_modules(self._undo, self._modules.enter, self._modules.leave)
 
     @classmethod
     def late(
@@ -250,10 +267,11 @@ class ProfilingForward:
                 self._hold(index)
         cost = costs.of_op(traits, args, kwargs)
         self._note_unseen_ops(op.index)
-        where = self._modules[-1], self._region()
+        where = self._modules.current, self._region()
         self._ops.append(TracedOp(op.key, op.inputs, op.is_replayable, cost, *where))
         self._make_room(cost.output_bytes + cost.scratch)
         result = costs.run(cost, traits, args, kwargs)
+        store.sweep()
         top = store.live_bytes + cost.output_bytes + cost.scratch * cost.is_measured
         self._peak = max(self._peak, top + store.stored_bytes)
         self._unplanned_peak = max(self._unplanned_peak, top + self._evictor.given_up)
@@ -284,7 +302,7 @@ class ProfilingForward:
         return self
 
     def close(self) -> None:
-        self._hooks.close()
+        self._undo.run()
         self._latest_hook = None
 
     def finish(self, step: Step, outputs: Sequence[Tensor]) -> Backward:
@@ -309,7 +327,7 @@ class ProfilingForward:
             dict(store.roundings),
             tuple(step.keys),
             store.copied_state,
-            self._is_measured,
+            all(op.cost.is_measured for op in self._ops if op.cost),
             self._is_repeatable,
             *survey(nodes, outputs, saves, origins, self._context.costs),
         )
@@ -335,7 +353,7 @@ class ProfilingForward:
     def _note_unseen_ops(self, count: int) -> None:
         """The tape adds an op wherever it finds that some kernel has bypassed it."""
         for op in self.tape.ops[len(self._ops) : count]:
-            self._ops.append(TracedOp(op.key, op.inputs, False, None, self._modules[-1], 0))
+            self._ops.append(TracedOp(op.key, op.inputs, False, None, self._modules.current, 0))
             self._evictor.watch(op.outputs[0][0])
 
     def _region(self) -> int:
@@ -344,9 +362,16 @@ class ProfilingForward:
         self._regions += hook is not None and hook is not former
         return 0 if hook is None else self._regions
 
-    def _enter_module(self, module: nn.Module) -> None:
-        self._modules.append(self._context.names.get(id(module), self._modules[-1]))
 
-    def _leave_module(self, _: nn.Module) -> None:
-        if len(self._modules) > 1:
-            self._modules.pop()
+class _ModuleNames:
+    """Knows which of the model's modules is running."""
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        self._names, self._outer, self.current = names, list[str](), ""
+
+    def enter(self, module: nn.Module) -> None:
+        self._outer.append(self.current)
+        self.current = self._names.get(id(module), self.current)
+
+    def leave(self, _: nn.Module) -> None:
+        self.current = self._outer.pop() if self._outer else ""

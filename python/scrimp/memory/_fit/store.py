@@ -27,12 +27,14 @@ class Buffer(weakref.ref[UntypedStorage]):
 
     A kernel may write to it without going through the dispatcher, and a replay would leave that
     out. Such kernels fill blank tensors, or run inside a custom autograd function, so a buffer that
-    is made in either place is watched until an op reads it.
+    is made in either place is watched until an op reads it. One that another library has been
+    given is exposed: it may change at any time from then on.
     """
 
     __slots__ = (
         "_is_returned",
         "identity",
+        "is_exposed",
         "is_saved",
         "is_watched",
         "sequence",
@@ -43,7 +45,7 @@ class Buffer(weakref.ref[UntypedStorage]):
     def track(self, tensor: Tensor, identity: int, value: int, sequence: int) -> None:
         self.identity, self.tensor = identity, weakref.ref(tensor)
         self.value, self.sequence = value, sequence
-        self.is_saved = self.is_watched = self._is_returned = False
+        self.is_saved = self.is_watched = self.is_exposed = self._is_returned = False
 
     def watch(self, tensor: Tensor) -> None:
         self.is_watched = True
@@ -57,19 +59,22 @@ class Buffer(weakref.ref[UntypedStorage]):
             storage.data_ptr()
         self.is_watched = False
 
+    def expose(self) -> None:
+        self.is_exposed = True
+
     def note_returned(self) -> None:
         """A custom function is returning it as it got it, and may have changed it unseen."""
         self._is_returned = True
 
     def was_bypassed(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether it may have been written since the tape last saw it."""
-        if self.is_watched:
-            is_touched = not _private.is_untouched(tensor)
+        # A storage stops being resizable when NumPy gets hold of it.
+        if not storage.resizable():
+            self.is_exposed = True
+        if self.is_watched or self.is_exposed:
+            is_touched = self.is_exposed or not _private.is_untouched(tensor)
             self.unwatch()
             return is_touched
-        # A storage stops being resizable when numpy gets hold of it.
-        if not storage.resizable():
-            return True
         is_returned, self._is_returned = self._is_returned, False
         # Asking a view for its node can make a new one, which autograd would not have done here.
         may_ask = torch.is_grad_enabled() or is_returned or _torch_private.base(tensor) is tensor
@@ -87,7 +92,8 @@ class ValueStore:
     it. `hold` keeps it beyond that, `convert` puts a held value in a smaller form, and `free` and
     `discard` undo the two. Other classes read its fields, and change them only through its methods.
 
-    During the forward, `live_bytes + stored_bytes` is all that the step has allocated.
+    During the forward, `live_bytes + stored_bytes` is all that the step had allocated at the
+    latest `sweep`.
     """
 
     def __init__(
@@ -109,17 +115,18 @@ class ValueStore:
         self.live_bytes = self.stored_bytes = self.copied_state = 0
         self._stored: dict[int, tuple[int, Stored]] = {}
         self._leaving: deque[int] = deque()
-        alive = weakref.ref(self)
-
-        def on_death(buffer: Any) -> None:
-            if (store := alive()) is not None:
-                store._forget(buffer)
-
-        self._on_death = on_death
+        # A callback in Python would swallow a KeyboardInterrupt, and leave its buffer listed.
+        self._dead: list[Any] = []
 
     # What the program has.
 
+    def sweep(self) -> None:
+        """Forgets the buffers that have died. Call it before reading `buffers` or the bytes."""
+        while self._dead:
+            self._forget(self._dead.pop())
+
     def buffer_of(self, tensor: Tensor) -> Buffer | None:
+        self.sweep()
         return self.buffers.get(id(tensor.untyped_storage())) if has_storage(tensor) else None
 
     def add(self, value: Value, tensor: Tensor, sequence: int) -> Buffer:
@@ -142,6 +149,7 @@ class ValueStore:
 
     def hand_back(self, index: int, tensor: Tensor, sequence: int) -> None:
         """The program gets a value again, in this tensor, from a backward inside the forward."""
+        self.sweep()
         self.released.pop(index, None)
         if id(tensor.untyped_storage()) not in self.buffers:
             self.mark_saved(self._track(index, tensor, sequence))
@@ -162,8 +170,9 @@ class ValueStore:
 
     def _track(self, index: int, tensor: Tensor, sequence: int) -> Buffer:
         storage = tensor.untyped_storage()
-        buffer = self.buffers[id(storage)] = self.homes[index] = Buffer(storage, self._on_death)
+        buffer = Buffer(storage, self._dead.append)
         buffer.track(tensor, id(storage), index, sequence)
+        self.buffers[id(storage)] = self.homes[index] = buffer
         self.live_bytes += self.values[index].nbytes
         return buffer
 
@@ -203,6 +212,7 @@ class ValueStore:
 
     def evict(self, index: int, form: int) -> bool:
         """Converts or drops a value that `is_ours_alone`, and stops counting it at once."""
+        self.sweep()
         buffer = self.buffers.get(id(self.held[index]))
         if form != ABSENT and not self.convert(index, form):
             return False

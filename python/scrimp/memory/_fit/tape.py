@@ -1,23 +1,27 @@
 """Records a forward's ops, and runs them again."""
 
-import functools
-import weakref
 from collections import Counter
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from scrimp import _torch_private
+from scrimp import _cuda, _torch_private
 from scrimp._planner import ABSENT
 from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private import recording as _private
+from scrimp._torch_private import settings
+from scrimp._torch_private.settings import Settings
+from scrimp.memory._fit.externals import Externals, changed_input
 from scrimp.memory._fit.store import Buffer, ValueStore
 from scrimp.memory._planning.schedule import Context
 from scrimp.memory._profile.ops import Traits, flat_results, has_storage
 from scrimp.memory._profile.trace import Rounding, Value
+from scrimp.memory._saved.checksum import Checksum
+from scrimp.memory._saved.guards import View
 from scrimp.memory._saved.weights import is_weight
 
 WRITTEN = -1
@@ -25,22 +29,6 @@ WRITTEN = -1
 
 replaying = _private.without_autocast
 """The context for replays. The tape holds ops as autocast left them, so it must not act again."""
-
-# State that a forward changes is copied for replays, up to this size. Larger state is not replayed.
-_LARGEST_COPIED_STATE = 1 << 20
-
-
-class View(tuple[int, torch.dtype, torch.Size, tuple[int, ...], Any]):
-    """A tensor without its memory: a value's index, a dtype, a shape, strides and an offset.
-
-    A negative index is the complement of an `External`'s.
-    """
-
-    __slots__ = ()
-
-    def over(self, storage: UntypedStorage) -> Tensor:
-        _, dtype, shape, strides, offset = self
-        return _blank(dtype, storage.device).new().set_(storage, offset, shape, strides)
 
 
 class _Whole(NamedTuple):
@@ -75,28 +63,9 @@ class Op:
     """Each value's index, and its position among the results."""
     index: int = 0
     arguments: Any = None
+    settings: Settings = ()
     random: tuple[torch.Generator, torch.Generator] | None = None
     """The generator that it draws from, and a copy of that from before it ran."""
-
-
-class External:
-    """A storage that the forward reads and did not make, such as a weight's or an input's."""
-
-    __slots__ = ("_nbytes", "_owner", "_version", "first_reader", "storage")
-
-    def __init__(self, storage: UntypedStorage, owner: Tensor | None, first_reader: Op) -> None:
-        """`owner` has the version counter that shows changes. A copy needs none."""
-        self.storage, self._nbytes, self.first_reader = storage, storage.nbytes(), first_reader
-        self._owner: Tensor | weakref.ref[Tensor] | None = None
-        if owner is not None and not owner.is_inference():
-            # A tensor with a history could come to lead back here, through the graph.
-            self._owner = owner if owner.is_leaf else weakref.ref(owner)
-            self._version = _torch_private.version(owner)
-
-    def is_changed(self) -> bool:
-        owner = self._owner() if isinstance(self._owner, weakref.ref) else self._owner
-        is_written = owner is not None and _torch_private.version(owner) != self._version
-        return is_written or self.storage.nbytes() < self._nbytes
 
 
 class Tape:
@@ -113,12 +82,15 @@ class Tape:
         self.store = ValueStore(context.forms, self.ops, roundings)
         self.read: set[int] = set()
         """The values that some replayable op reads."""
-        self._device = context.device
+        self._device, self._is_on_gpu = context.device, _cuda.is_gpu(context.device)
         self._impure: set[int] = set()  # The values of the ops that are not pure.
         self._needed: Container[int] | None = None
-        self._externals: list[External] = []
-        self._external_indices: dict[int, int] = {}
-        self._changed_externals: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._externals = Externals(self.store.copy_state)
+        self._external_operands: list[int] = []  # The storages of those of the op under way.
+        self._settings_count = settings.ON_GPU if self._is_on_gpu else settings.ON_CPU
+        self._checksums: dict[int, Checksum] = {}  # Of values that the program could still change.
+        self.aliased: list[tuple[Tensor, Buffer]] = []
+        """The tensors that were given to `note_alias`, until `check_aliases`."""
         self._watched_inputs: list[tuple[Tensor, Buffer]] = []
 
     def expect_needed(self, values: Container[int] | None) -> None:
@@ -131,20 +103,23 @@ class Tape:
     def begin(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         """Records an op that is about to run."""
         can_replay = traits.is_replayable and not torch.is_inference_mode_enabled()
-        can_replay &= traits.is_repeatable_on_gpu or self._device.type == "cpu"
+        can_replay &= not self._is_on_gpu or traits.is_repeatable_on_gpu(args)
         is_grad_enabled, sequence = torch.is_grad_enabled(), _private.next_sequence_number()
         op = Op(traits, can_replay, can_replay, is_grad_enabled, sequence, [traits], [], [])
-        if traits.statistics and (traits.training is None or args[traits.training]):
-            args = tuple(
-                _Statistic(arg) if position in traits.statistics and arg is not None else arg
-                for position, arg in enumerate(args)
-            )
+        self.store.sweep()
+        self._external_operands.clear()
+        if statistics := traits.statistics and traits.updated_statistics(args):
+            for tensor in statistics.values():
+                self._before_write(tensor)
+            args = tuple(_Statistic(a) if i in statistics else a for i, a in enumerate(args))
+        for tensor in traits.written_tensors(args, kwargs) if traits.written else ():
+            op.is_replayable &= self._before_write(tensor)
         positional = self._describe(args, op)
         named = kwargs and dict(zip(kwargs, self._describe(kwargs.values(), op), strict=True))
-        for tensor in traits.written_tensors(args, kwargs) if traits.written else ():
-            self._before_write(tensor, op)
         if op.is_replayable:
             op.arguments = positional, named
+            count = settings.POINTWISE if traits.is_pointwise else self._settings_count
+            op.settings = settings.current(count)
             self.read.update(op.inputs)
             op.is_pure = self._impure.isdisjoint(op.inputs)
             if traits.is_random:
@@ -161,6 +136,7 @@ class Tape:
         """Records what the op made."""
         traits, store = op.traits, self.store
         assert traits is not None
+        store.sweep()
         # Only a custom autograd function turns both off. Its kernels may bypass the dispatcher.
         is_in_function = not (op.is_grad_enabled or _private.is_forward_ad_enabled())
         for tensor in traits.written_tensors(args, kwargs) if traits.written else ():
@@ -172,8 +148,7 @@ class Tape:
         ):
             if isinstance(tensor, Tensor) and has_storage(tensor):
                 storage = tensor.untyped_storage()
-                is_known = id(storage) in store.buffers or id(storage) in self._external_indices
-                if is_known or (traits.written and storage in self._changed_externals):
+                if id(storage) in store.buffers or id(storage) in self._external_operands:
                     continue
                 nbytes, dtype = storage.nbytes() * (tensor.device == self._device), tensor.dtype
                 is_mask = dtype is torch.bool or self._makes_mask(op, traits)
@@ -183,6 +158,9 @@ class Tape:
                 buffer = store.add(value, tensor, op.sequence)
                 if is_in_function or traits.makes_blanks:
                     buffer.watch(tensor)
+        for tensor in traits.updated_statistics(args).values() if traits.statistics else ():
+            if (buffer := store.buffer_of(tensor)) is not None:
+                self._record_unseen_write(tensor, buffer)
         if not op.is_pure:
             self._impure.update(dict(op.outputs))
         if self._watched_inputs:
@@ -193,13 +171,39 @@ class Tape:
     def note_unseen_write(self, tensor: Tensor, buffer: Buffer) -> None:
         """Gives a buffer that `was_bypassed` a new value, which cannot be replayed."""
         if self.maker(buffer.value).is_replayable:
-            sequence = _private.next_sequence_number()
-            op = Op(None, False, False, False, sequence, [None], [buffer.value], [], len(self.ops))
-            self.ops.append(op)
-            self._overwrite(buffer, op, tensor)
-            self._impure.add(buffer.value)
-            if self._needed is None or buffer.is_saved or buffer.value in self._needed:
-                self.store.hold(buffer.value)
+            self._record_unseen_write(tensor, buffer)
+
+    def _record_unseen_write(self, tensor: Tensor, buffer: Buffer) -> None:
+        self.store.sweep()
+        sequence = _private.next_sequence_number()
+        op = Op(None, False, False, False, sequence, [None], [buffer.value], [], len(self.ops))
+        self.ops.append(op)
+        self._overwrite(buffer, op, tensor)
+        self._impure.add(buffer.value)
+        if self._needed is None or buffer.is_saved or buffer.value in self._needed:
+            self.store.hold(buffer.value)
+
+    def note_alias(self, tensor: Tensor, buffer: Buffer) -> None:
+        """The program may be about to hand this tensor to another library."""
+        if not self.maker(buffer.value).is_replayable:
+            self.guard(buffer.value, tensor.untyped_storage())
+        if not (self._is_on_gpu or buffer.is_watched):
+            buffer.watch(tensor)
+            self.aliased.append((tensor, buffer))
+
+    def check_aliases(self) -> None:
+        """Finds out whether anything has asked for their addresses since."""
+        while self.aliased:
+            tensor, buffer = self.aliased.pop()
+            if buffer.was_bypassed(tensor, tensor.untyped_storage()):
+                buffer.expose()
+                self.note_unseen_write(tensor, buffer)
+
+    def guard(self, index: int, storage: UntypedStorage) -> None:
+        """Makes a replay raise if it finds that this value is no longer what it is now."""
+        is_wanted = index in self.read and not self.store.values[index].is_weight
+        if is_wanted and index not in self._checksums:
+            self._checksums[index] = Checksum(storage, range(storage.nbytes()))
 
     def _describe(self, arguments: Any, op: Op) -> list[Any]:
         described = []
@@ -215,57 +219,41 @@ class Tape:
         if not has_storage(tensor):
             # Only these cost no memory to hold.
             is_sparse_leaf = tensor.layout is not torch.strided and tensor.is_leaf
-            op.is_replayable &= (
-                is_sparse_leaf or is_offloaded(tensor)
-            ) and not tensor.is_inference()
+            is_free = is_sparse_leaf or is_offloaded(tensor) or _private.is_efficient_zero(tensor)
+            op.is_replayable &= is_free and not tensor.is_inference()
             return _Whole(tensor, _torch_private.version(tensor)) if op.is_replayable else None
         storage = tensor.untyped_storage()
-        buffer = self.store.buffers.get(id(storage))
-        if buffer is None:
-            index = ~self._external_index(storage, tensor, op)
+        geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        if (buffer := self.store.buffers.get(id(storage))) is None:
+            self._external_operands.append(id(storage))
+            external = self._externals.read(storage, tensor, geometry) if op.is_replayable else None
+            index, op.is_replayable = ~(external or 0), external is not None
         else:
             if buffer.is_watched:
                 self._watched_inputs.append((tensor, buffer))
             if buffer.was_bypassed(tensor, storage):
                 self.note_unseen_write(tensor, buffer)
+                op.is_replayable &= not buffer.is_exposed
             op.inputs.append(index := buffer.value)
-        shape, dtype = tensor.shape, tensor.dtype
-        op.key += index, shape, dtype
-        return View((index, dtype, shape, tensor.stride(), tensor.storage_offset()))
+        op.key += index, geometry[1], geometry[0]
+        return View((index, *geometry))
 
-    def _external_index(self, storage: UntypedStorage, tensor: Tensor, op: Op) -> int:
-        index = self._external_indices.get(id(storage))
-        if index is None:
-            index = len(self._externals)
-            self._externals.append(External(storage, _torch_private.base(tensor), op))
-            if not (self._changed_externals and storage in self._changed_externals):
-                self._external_indices[id(storage)] = index
-            elif storage.nbytes() <= _LARGEST_COPIED_STATE:
-                # The next forward will change it again, and may come before this one's backward.
-                self._copy_external(index)
-            else:
-                op.is_replayable = False
-        return index
-
-    def _copy_external(self, index: int) -> None:
-        old = self._externals[index]
-        self._externals[index] = External(
-            self.store.copy_state(old.storage), None, old.first_reader
-        )
-
-    def _before_write(self, tensor: Tensor, op: Op) -> None:
-        """Saves what earlier ops read, if it cannot be made again."""
-        buffer = self.store.buffer_of(tensor)
-        if buffer is not None and self.maker(buffer.value).is_replayable:
-            return
-        op.is_replayable = False
-        if buffer is None and has_storage(tensor):
-            self._changed_externals.add(storage := tensor.untyped_storage())
-            index = self._external_indices.pop(id(storage), None)
-            if index is not None and self._externals[index].first_reader is not op:
-                self._copy_external(index)
-        elif buffer is not None and buffer.value in self.read and buffer.value in self.store.held:
+    def _before_write(self, tensor: Tensor) -> bool:
+        """Saves what earlier ops read, unless it can be made again. Returns whether it can."""
+        if (buffer := self.store.buffer_of(tensor)) is None:
+            if has_storage(tensor):
+                self._externals.before_write(tensor.untyped_storage())
+            return False
+        storage = tensor.untyped_storage()
+        if buffer.is_watched:
+            self._watched_inputs.append((tensor, buffer))
+        if buffer.was_bypassed(tensor, storage):
+            self.note_unseen_write(tensor, buffer)
+        if self.maker(buffer.value).is_replayable:
+            return True
+        if buffer.value in self.read and self.store.held.get(buffer.value) is storage:
             self.store.hold_copy(buffer.value)
+        return False
 
     def _overwrite(self, buffer: Buffer, op: Op, tensor: Tensor) -> None:
         old = self.store.values[buffer.value]
@@ -292,7 +280,12 @@ class Tape:
         """The op's values. Only with `in_place` may it change an input."""
         assert op.traits is not None
         made, operands = {}, {index: inputs[index] for index in op.inputs}
+        for index in self._checksums.keys() & operands.keys():
+            error = partial(changed_input, op.traits.name, "that the forward made")
+            self._checksums[index].require_same(operands[index], error)
         for index, position in op.outputs:
+            if self._checksums and self.store.form(index) == ABSENT:
+                self._checksums.pop(index, None)  # This copy is out of the program's reach.
             if position == WRITTEN:
                 old = self.store.values[index].overwrites
                 made[index] = operands[old] = inputs[old] if in_place else inputs[old].clone()
@@ -304,7 +297,7 @@ class Tape:
                 op.random[0].set_state(op.random[1].get_state())
             # oneDNN's recurrent layers make their workspace only while gradients are enabled.
             _private.set_grad_enabled(op.is_grad_enabled)
-            result = op.traits.call(*args, **kwargs)
+            result = settings.run_under(op.settings, partial(op.traits.call, *args, **kwargs))
         finally:
             _private.set_grad_enabled(was_grad_enabled)
             if op.random and state is not None:
@@ -317,12 +310,10 @@ class Tape:
         if kind is View:
             if (index := argument[0]) >= 0:
                 return argument.over(operands[index])
-            if self._externals[~index].is_changed():
-                raise _changed_input(traits, argument[2])
-            return argument.over(self._externals[~index].storage)
+            return self._externals.tensor(argument, traits.name)
         if kind is _Whole:
             if _torch_private.version(argument.tensor) != argument.version:
-                raise _changed_input(traits, argument.tensor.shape)
+                raise changed_input(traits.name, f"of shape {tuple(argument.tensor.shape)}")
             return argument.tensor.detach()
         if kind is _Statistic:
             return argument.tensor.clone()
@@ -363,26 +354,12 @@ class Tape:
                 op.is_replayable = all(is_there)
 
 
-@functools.cache
-def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=device)
-
-
-def _changed_input(traits: Traits, shape: torch.Size) -> RuntimeError:
-    return RuntimeError(
-        f"a tensor of shape {tuple(shape)} has been modified by an inplace operation since the "
-        f"forward, and memory.fit needs it to run {traits.name} again. Change it after the "
-        "backward, or change a clone of it"
-    )
-
-
 def _generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator:
     given = (*args, *kwargs.values())
     for argument in given:
         if isinstance(argument, torch.Generator):
             return argument
     device = kwargs.get("device") or next((a.device for a in given if isinstance(a, Tensor)), None)
-    if device is None or device.type != "cuda":
+    if device is None or not _cuda.is_gpu(device):
         return torch.default_generator
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return torch.cuda.default_generators[index]
+    return _cuda.default_generator(device)

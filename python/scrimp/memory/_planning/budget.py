@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from scrimp import _cuda
+
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power}
@@ -76,9 +78,8 @@ def size_text(nbytes: float, *, round_up: bool = False) -> str:
 
 
 def free_memory(device: torch.device) -> Limit:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
+    if _cuda.is_gpu(device):
+        free = _cuda.free_bytes(device)
     else:
         free = min(1024 * _field(Path("/proc/meminfo"), "MemAvailable:"), *_free_in_cgroups())
     return Limit(max(1, int(_USABLE_SHARE_OF_FREE * free)))

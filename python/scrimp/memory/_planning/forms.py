@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from scrimp import _ops
+from scrimp import _cuda, _ops
 from scrimp._planner import LOSSY, PACKED, SWAPPED, Rates
 from scrimp._swap.port import SMALLEST_SWAPPED, Place, as_place, saves_memory
 from scrimp.memory._profile.meter import seconds_of
@@ -74,7 +74,7 @@ class Forms:
             # Copies run beside the compute, but take this much of the host's time from it.
             start = time.process_time()
             round_trip()
-            busy = (time.process_time() - start) / 2 / ramp.nbytes if device.type == "cpu" else 0
+            busy = (time.process_time() - start) / 2 / ramp.nbytes * (not _cuda.is_gpu(device))
             rates[SWAPPED] = busy, busy
         self.rates, self._can_swap = Rates(rates, transfer), SWAPPED in rates
 

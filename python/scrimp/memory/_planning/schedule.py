@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from scrimp import _cuda
 from scrimp._planner import RAW, Effort, Problem
 from scrimp._swap.tensor import is_offloaded
 from scrimp.memory._planning.budget import Limit
@@ -15,6 +16,9 @@ from scrimp.memory._profile.costs import Costs
 from scrimp.memory._profile.trace import Sink, Trace
 
 _TAPE_BYTES_PER_OP = 2048
+# CUDA's allocator rounds each size up to a multiple of 512 bytes. It does not split a large block
+# that has 1 MiB or less to spare, so such a block wastes half of that on average.
+_GPU_ROUNDING, _GPU_LARGE_BLOCK = 512, 1 << 20
 
 
 class Context(NamedTuple):
@@ -136,9 +140,9 @@ class Planner:
             for index, value in enumerate(trace.values)
         ]
         guesses = list(map(costs.uncertainty, trace.nodes))
-        tape_bytes = _TAPE_BYTES_PER_OP * len(trace.ops) if device.type == "cpu" else 0
+        overhead = _overhead_bytes(trace, device)
         return Problem(
-            trace, start, remains, sizes, guesses, forms.rates, reserve, tape_bytes, self.has_run
+            trace, start, remains, sizes, guesses, forms.rates, reserve, overhead, self.has_run
         )
 
     def safest(self, start: StartState, limit: Limit, remains: Remains) -> Schedule | None:
@@ -154,6 +158,14 @@ class Planner:
 
     def lowest(self, start: StartState, budget: int) -> Schedule:
         return Schedule(self, start, **self.problem(start).lowest(budget))
+
+
+def _overhead_bytes(trace: Trace, device: torch.device) -> int:
+    """About what a step takes of its device's memory beside the bytes of its tensors."""
+    if not _cuda.is_gpu(device):
+        return _TAPE_BYTES_PER_OP * len(trace.ops)
+    sizes = [trace.values[index].nbytes for index in {i for used in trace.uses for i in used}]
+    return sum(_GPU_LARGE_BLOCK // 2 if n > _GPU_LARGE_BLOCK else -n % _GPU_ROUNDING for n in sizes)
 
 
 def _keeps_new_gradient(sink: Sink) -> bool:

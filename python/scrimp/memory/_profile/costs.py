@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from scrimp import _torch_private
+from scrimp import _cuda, _torch_private
 from scrimp._layout import element_span
 from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private import recording as _private
 from scrimp.memory._profile.meter import Meter, can_count_memory, measured
 from scrimp.memory._profile.ops import Traits, has_storage, tensors_of
-from scrimp.memory._profile.trace import Gradient, OpCost, TracedNode
+from scrimp.memory._profile.trace import Gradient, NodeCost, OpCost, TracedNode
 
 _MOST_REMEMBERED = 8192
 _TIMINGS = 3
@@ -55,7 +55,7 @@ class Costs:
             return traits.call(*args, **kwargs)
         result, seconds, rise = measured(lambda: traits.call(*args, **kwargs), self.device)
         cost.seconds, cost.timings = min(cost.seconds, seconds), cost.timings + 1
-        if rise is not None:
+        if rise is not None and self._is_typical(cost):
             cost.output_bytes = 0 if traits.written else _storage_bytes(result)
             # An offloaded weight may have been fetched beforehand.
             loaded = sum(t.nbytes for t in tensors_of(args) if is_offloaded(t))
@@ -63,6 +63,14 @@ class Costs:
             cost.scratch = max(scratch, cost.scratch if cost.is_measured else 0)
             cost.is_measured = True
         return result
+
+    def _is_typical(self, cost: OpCost | NodeCost) -> bool:
+        """Whether the run just measured counts. On a GPU the first of each signature does not.
+
+        That one may allocate cuBLAS's workspace, or let cuDNN try each of its algorithms.
+        """
+        was_warm, cost.is_warm = cost.is_warm, True
+        return was_warm or not _cuda.is_gpu(self.device)
 
     def uncertainty(self, node: TracedNode) -> int:
         """Less than was guessed, if nodes of its name have needed less at other sizes."""
@@ -82,6 +90,7 @@ class Costs:
         def before(_: Gradients) -> None:
             prepare(traced.stage)
             meters[:] = [Meter(self.device)]
+            meters[0].start()
 
         def after(given: Gradients, taken: Gradients) -> None:
             self._note(traced, *meters.pop().stop(), given, taken)
@@ -91,6 +100,8 @@ class Costs:
 
     def rehearse(self, node: Any, traced: TracedNode) -> None:
         """Runs one of torch's own nodes on zeros, which has no effect but to tell its cost."""
+        assert traced.cost is not None
+        cost, was_warm = traced.cost, traced.cost.is_warm
         try:
             taken = [
                 torch.zeros(each.shape, dtype=each.dtype, device=each.device)
@@ -101,9 +112,12 @@ class Costs:
         except RuntimeError:
             return  # It does not take zeros, or the device is full. The guess stands.
         self._note(traced, seconds, rise, given if isinstance(given, tuple) else (given,), taken)
-        if traced.cost is not None and traced.cost.is_measured:
+        if cost.is_measured:
             # The real gradients may have other strides, and be copied first.
-            traced.cost.uncertainty = sum(traced.cost.incoming)
+            cost.uncertainty = sum(cost.incoming)
+        elif cost.is_warm and not was_warm:
+            del given, taken
+            self.rehearse(node, traced)
 
     def _note(
         self, node: TracedNode, seconds: float, rise: int | None, given: Gradients, taken: Gradients
@@ -111,7 +125,7 @@ class Costs:
         cost = node.cost
         assert cost is not None
         cost.seconds = seconds
-        if rise is None:
+        if rise is None or not self._is_typical(cost):
             return
         if cost.uncertainty and not cost.is_measured:
             used = max(0, rise - cost.extra) / cost.uncertainty
@@ -179,7 +193,7 @@ def _guess(signature: Hashable, traits: Traits, args: Any, kwargs: dict[str, Any
         data, weight = args[:2]
         if data.is_cpu and data.dtype != torch.float32:
             unfolded = (outputs if args[6] is True else data.nbytes) * math.prod(weight.shape[2:])
-    is_pointwise = torch.Tag.pointwise in traits.func.tags and len({t.dtype for t in tensors}) == 1
+    is_pointwise = traits.is_pointwise and len({t.dtype for t in tensors}) == 1
     is_lean = (is_pointwise or traits.makes_blanks) and not any(map(is_offloaded, tensors))
     return OpCost(signature, outputs, 0 if is_lean else inputs + outputs + unfolded, unfolded)
 

@@ -15,7 +15,7 @@ def _names(text: str) -> frozenset[str]:
 
 # These change no element, although their schemas do not say so.
 _UNDECLARED_VIEWS = _names(
-    "_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk record_stream"
+    "_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk record_stream is_pinned"
 )
 _RESIZERS = _names("resize_ resize_as_")
 # In training these update running statistics, mostly undeclared, and their results ignore them.
@@ -59,19 +59,39 @@ class Traits:
         # Another library's op may communicate, or draw its own random numbers.
         self.is_replayable = self.is_aten and name not in _STATEFUL | _RESIZERS
         self.is_replayable &= torch.Tag.nondeterministic_bitwise not in tags
-        self.is_repeatable_on_gpu = stem not in _UNREPEATABLE_ON_GPU
+        self._adds_with_atomics = stem in _UNREPEATABLE_ON_GPU
+        self._is_convolution, self._transposed = "convolution" in name, positions.get("transposed")
+        self.is_pointwise = torch.Tag.pointwise in tags
         self.makes_blanks = name in _BLANKS
         self.makes_masks, self.keeps_masks = stem in _MASK_MAKERS, stem in _MASK_KEEPERS
 
         is_updater = name in _STATISTICS_UPDATERS and "running_mean" in positions
         self.statistics = [positions[n] for n in ("running_mean", "running_var") if is_updater]
-        self.training: int | None = positions.get("training")
+        self._training: int | None = positions.get("training")
         self.written: tuple[tuple[int, str], ...] = tuple(
             (position, argument.name)
             for position, argument in enumerate(schema.arguments)
             if argument.alias_info and argument.alias_info.is_write
             if position not in self.statistics
         )
+
+    def is_repeatable_on_gpu(self, args: tuple[Any, ...]) -> bool:
+        """Whether this call would give the same bits again, on autograd's thread."""
+        if not self._is_convolution:
+            return not self._adds_with_atomics
+        cudnn = torch.backends.cudnn
+        # Each thread runs cuDNN's search for itself, and may find another algorithm fastest.
+        if cudnn.benchmark:
+            return False
+        # A transposed convolution runs the backward kernels of a plain one, which may use atomics.
+        is_transposed = self._transposed is not None and args[self._transposed]
+        is_ordered = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        return is_ordered or not is_transposed
+
+    def updated_statistics(self, args: tuple[Any, ...]) -> dict[int, Tensor]:
+        """The running statistics that a call changes, by position. Its results ignore them."""
+        is_training = self._training is None or args[self._training]
+        return {i: args[i] for i in self.statistics if is_training and args[i] is not None}
 
     def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The operands of a call that it changes, by its schema."""
@@ -94,7 +114,11 @@ def has_storage(tensor: Tensor) -> bool:
     if type(tensor) not in _PLAIN_TYPES and _private.has_python_dispatch(tensor):
         return False
     return tensor.layout is _STRIDED and not (
-        tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+        tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or _private.is_efficient_zero(tensor)
     )
 
 

@@ -29,6 +29,8 @@ class OpCost:
     is_measured: bool = False
     seconds: float = math.inf
     timings: int = 0
+    is_warm: bool = False
+    """Whether it has run before."""
 
 
 class Gradient(NamedTuple):
@@ -55,6 +57,7 @@ class NodeCost:
     """The bytes of each gradient that it takes."""
     is_measured: bool = False
     seconds: float = 0.0
+    is_warm: bool = False
 
 
 class Value(NamedTuple):
@@ -145,7 +148,7 @@ class Trace(NamedTuple):
     copied_state: int
     """The bytes of buffers that the forward changes, which replays need copies of."""
     is_measured: bool
-    """False if the user's profiler was running, so that temporaries are only guessed."""
+    """False if some temporaries are only guessed, as they are while the user's profiler runs."""
     is_repeatable: bool
     """False if it began in the middle of a forward, or if a backward ran inside that."""
     nodes: Sequence[TracedNode]

@@ -1,7 +1,6 @@
 """Hooks that keep saved activations in a few bits."""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -14,29 +13,28 @@ from torch.utils.weak import WeakIdKeyDictionary
 from scrimp import _ops, _torch_private
 from scrimp._layout import element_span, is_dense
 from scrimp.memory._saved import packing
-from scrimp.memory._saved.guards import Copy, Kept, Restored, is_storable
-from scrimp.memory._saved.hooks import SavedTensorHooks, exclusive_hooks
+from scrimp.memory._saved.guards import Copy, Kept
 from scrimp.memory._saved.packing import Packed, Tolerance
+from scrimp.memory._saved.storing import Method, StoringHooks
 from scrimp.memory._saved.tolerance import Call, CallWatch, tolerance
-from scrimp.memory._saved.weights import WeightWatch
+from scrimp.memory._saved.transforms import TransformWatch
+from scrimp.memory._saved.undo import Undo
 
-_serial_numbers = itertools.count()
+_FEWEST_PACKED = _ops.BLOCK
+
+Packer = Callable[[Tensor], Packed | None]
 
 
 class _PackedCopy(Copy):
-    def __init__(self, packed: Packed, tensor: Tensor, loss: Tolerance) -> None:
+    def __init__(self, packed: Packed, tensor: Tensor, tolerance: Tolerance) -> None:
         super().__init__(tensor, element_span(tensor))
-        self._packed, self._loss = packed, loss
+        self.packed, self.tolerance = packed, tolerance
         # What lies in a view's gaps was not packed.
         self._only_view = None if is_dense(tensor) else _geometry(tensor)
-        self.rank = loss, next(_serial_numbers)
 
     def serves(self, tensor: Tensor, allowed: Tolerance) -> bool:
         is_whole = self._only_view in (None, _geometry(tensor))
-        return self._loss <= allowed and is_whole and self.covers(tensor)
-
-    def get(self, closer: bool) -> Tensor:
-        return self._packed.unpack(subtract_noise=closer)
+        return self.tolerance <= allowed and is_whole and self.covers(tensor)
 
 
 def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
@@ -49,61 +47,77 @@ def _is_held_by_graph(tensor: Tensor) -> bool:
     return base.is_leaf and base.requires_grad
 
 
-class _Compression(SavedTensorHooks):
+class _Compression(StoringHooks):
     def __init__(self, bits: int | None, error_bound: float | None) -> None:
-        super().__init__()
-        self._bits, self._error_bound = bits, error_bound
-        self._weights, self._calls = WeightWatch(), CallWatch()
-        # For each storage, what the graph holds of it: packed copies, and tensors left as they are.
-        self._copies: Any = WeakIdKeyDictionary()
+        super().__init__("compress_activations")
+        self._bits, self._error_bound, self._calls = bits, error_bound, CallWatch()
+        # For each storage, the saved tensors that the graph holds as they are.
         self._kept: Any = WeakIdKeyDictionary()
 
-    def companions(self) -> Iterable[AbstractContextManager[Any]]:
-        exclusive = exclusive_hooks("compress_activations")
-        return exclusive, self._weights.watching(), self._calls.refusing_compilation()
+    def prepare(self, undo: Undo, transforms: TransformWatch) -> None:
+        super().prepare(undo, transforms)
+        self._calls.install(undo)
 
-    def pack(self, tensor: Tensor) -> Kept:
-        if not is_storable(tensor) or self._weights.holds(tensor) or _is_held_by_graph(tensor):
-            return Kept(tensor)
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if self._calls.was_compiled and exception[0] is None:
+            raise RuntimeError(
+                "compress_activations cannot tell what a torch.compile graph saves, or why; "
+                "call the model uncompiled"
+            )
+
+    def choose(self, tensor: Tensor) -> Method | Kept:
         kept = self._kept.setdefault(tensor.untyped_storage(), WeakSet())
         # While the graph holds the storage itself, a copy would free nothing.
-        if not kept and (smaller := self._shrink(tensor)) is not None:
-            return smaller
+        if not (kept or _is_held_by_graph(tensor)) and (method := self._method(tensor)):
+            return method
         kept.add(saved := Kept(tensor))
         return saved
 
-    def _shrink(self, tensor: Tensor) -> Restored | None:
-        if (recast := self._weights.recaster(tensor)) is not None:
-            return Restored(tensor, recast)
-        if tensor.numel() < _ops.BLOCK:
+    def _method(self, tensor: Tensor) -> Method | None:
+        if tensor.numel() < _FEWEST_PACKED:
             return None
         call = self._calls.call
         allowed = tolerance(tensor, call) if tensor.dtype in _ops.FLOAT_TYPES else Tolerance.NONE
-        copies = self._copies.setdefault(tensor.untyped_storage(), WeakSet())
         if allowed == Tolerance.LITTLE and allowed.bits(self._bits) == self._bits:
             allowed = Tolerance.ANY
-        # The choice among several must not depend on the order of a set.
-        serving = (copy for copy in copies if copy.serves(tensor, allowed))
-        copy = min(serving, key=lambda copy: copy.rank, default=None)
-        if copy is None:
-            packed = self._quantized(tensor, allowed) if allowed else _exactly(tensor, call)
-            if packed is None or packed.nbytes >= len(element_span(tensor)) * tensor.itemsize:
-                return None
-            copies.add(copy := _PackedCopy(packed, tensor, allowed))
-        return copy.stand_in(tensor, partial(copy.get, call is not None and call.takes_any_values))
-
-    def _quantized(self, tensor: Tensor, allowed: Tolerance) -> Packed:
-        return packing.quantize(tensor, allowed.bits(self._bits), self._error_bound)
+        bits, bound = allowed.bits(self._bits), self._error_bound
+        packer = (
+            partial(packing.quantize, bits=bits, error_bound=bound)
+            if allowed
+            else _exact(tensor, call)
+        )
+        takes_any_values = call is not None and call.takes_any_values
+        if packer is None:
+            return None
+        return Method(partial(_shrink, packer, allowed, takes_any_values), not allowed)
 
 
-def _exactly(tensor: Tensor, call: Call | None) -> Packed | None:
+def _exact(tensor: Tensor, call: Call | None) -> Packer | None:
     """Looking at values waits for a GPU, so it is done only where it is likely to pay."""
     if tensor.dtype == torch.int64:
         # Indices that an op was given, such as tokens, are still the caller's.
-        return None if call and call.was_given(tensor) else packing.pack_indices(tensor)
+        return None if call and call.was_given(tensor) else packing.pack_indices
     is_factor = call is not None and call.name == "mul"
     may_be_mask = tensor.dtype == torch.bool or tensor.is_cpu or is_factor
-    return packing.pack_mask(tensor) if may_be_mask and not tensor.requires_grad else None
+    return packing.pack_mask if may_be_mask and not tensor.requires_grad else None
+
+
+def _shrink(
+    packer: Packer,
+    allowed: Tolerance,
+    subtract_noise: bool,
+    tensor: Tensor,
+    copies: list[_PackedCopy],
+) -> Callable[[], Tensor] | None:
+    serving = (copy for copy in copies if copy.serves(tensor, allowed))
+    copy = min(serving, key=lambda copy: copy.tolerance, default=None)
+    if copy is None:
+        packed = packer(tensor)
+        if packed is None or packed.nbytes >= len(element_span(tensor)) * tensor.itemsize:
+            return None
+        copies.append(copy := _PackedCopy(packed, tensor, allowed))
+    return copy.restorer(tensor, partial(copy.packed.unpack, subtract_noise))
 
 
 def compress_activations(

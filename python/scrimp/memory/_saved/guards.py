@@ -3,16 +3,44 @@
 With hooks on, autograd no longer checks that a saved tensor is unchanged, so each of these does.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from scrimp._layout import element_span, is_plain
 from scrimp._torch_private import version
-from scrimp._torch_private.recording import without_dispatch_modes
+from scrimp._torch_private.recording import (
+    is_efficient_zero,
+    is_transform_wrapper,
+    without_dispatch_modes,
+)
 
 _NOTHING = torch.empty(0)
+
+
+class View(tuple[int, torch.dtype, Any, Any, Any]):
+    """A tensor without its memory: an index, a dtype, a shape, strides and an offset.
+
+    A tape names the storage by the index. That is a value's, or the complement of an `External`'s.
+    """
+
+    __slots__ = ()
+
+    @staticmethod
+    def of(tensor: Tensor) -> "View":
+        return View((0, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+    def over(self, storage: UntypedStorage) -> Tensor:
+        _, dtype, shape, strides, offset = self
+        return _blank(dtype, storage.device).new().set_(storage, offset, shape, strides)
+
+
+@functools.cache
+def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 class Kept:
@@ -74,28 +102,30 @@ class Restored(Guard):
 
 
 class Copy:
-    """A copy of a stretch of a storage at one version. It serves every view inside that stretch."""
+    """A copy of a stretch of a storage. It serves every view inside that stretch."""
 
     def __init__(self, tensor: Tensor, span: range) -> None:
-        self._span, self._facts = span, (tensor.dtype, version(tensor))
+        self._span, self._dtype = span, tensor.dtype
 
     def covers(self, tensor: Tensor) -> bool:
         span = element_span(tensor)
         is_inside = self._span.start <= span.start and span.stop <= self._span.stop
-        return is_inside and self._facts == (tensor.dtype, version(tensor))
+        return is_inside and self._dtype == tensor.dtype
 
-    def stand_in(self, tensor: Tensor, fetch: Callable[[], Tensor]) -> Restored:
+    def restorer(self, tensor: Tensor, fetch: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """For a tensor that it covers. `fetch` returns one that starts where the stretch does."""
         shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-        start = int(tensor.storage_offset())
+        offset = tensor.storage_offset() - self._span.start
 
         def restore() -> Tensor:
-            # By naming `self`, this keeps the copy alive for as long as the graph needs it.
-            stretch, offset = fetch().view(dtype), start - self._span.start
+            stretch = fetch().view(dtype)
             return stretch.as_strided(shape, strides, stretch.storage_offset() + offset)
 
-        return Restored(tensor, restore)
+        return restore
 
 
 def is_storable(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
+    """Whether its elements lie in memory just as they are."""
+    if not is_plain(tensor) or is_transform_wrapper(tensor) or is_efficient_zero(tensor):
+        return False
+    return tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())

@@ -1,14 +1,18 @@
 """The base of all our hooks on saved tensors, and the rule that only one kind is on at a time."""
 
 import operator
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from scrimp._torch_private import recording as _private
 from scrimp.memory._saved.guards import Kept
+from scrimp.memory._saved.transforms import TransformWatch
+from scrimp.memory._saved.undo import Undo
 
 # It has no Python frame of its own, since it runs for every saved tensor.
 _unpack = operator.methodcaller("unpack")
@@ -21,50 +25,59 @@ class SavedTensorHooks(AbstractContextManager[None]):
     """
 
     def __init__(self) -> None:
-        self._entered: list[ExitStack] = []
+        self._entered: list[Undo] = []
 
     def pack(self, tensor: torch.Tensor) -> Kept:
         raise NotImplementedError
 
-    def companions(self) -> Iterable[AbstractContextManager[Any]]:
-        """The other contexts that have to be on while `pack` is."""
-        return ()
+    def prepare(self, undo: Undo, transforms: TransformWatch) -> None:
+        """Turns on whatever else has to be on while `pack` is."""
+
+    def install(self, undo: Undo, user: object) -> None:
+        """Turns the hooks on, until `undo` runs. `user` is the plan or code that they serve."""
+        transforms, pack, handled = TransformWatch(undo), self.pack, sys.exc_info()[1]
+        undo.add(lambda: transforms.conclude(None if (e := sys.exc_info()[1]) is handled else e))
+        self.prepare(undo, transforms)
+        undo.add(_private.remove_saved_hooks, pack)
+        _private.push_saved_hooks([(pack, _unpack)])
+        transforms.consider(user)
 
     def __enter__(self) -> None:
-        with ExitStack() as stack:
-            for context in self.companions():
-                stack.enter_context(context)
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack))
-            self._entered.append(stack.pop_all())
+        undo = Undo()
+        try:
+            self.install(undo, sys._getframe(1).f_code)
+            self._entered += [undo]
+        except BaseException:
+            undo.run()
+            raise
 
     def __exit__(self, *exception: Any) -> None:
-        self._entered.pop().__exit__(*exception)
+        undo = self._entered[-1]
+        try:
+            undo.run()
+        finally:
+            del self._entered[-1]
+            undo.run()  # The first call may have been interrupted as it began.
 
 
 class _Thread(threading.local):
-    holder: str | None = None
-    tidy: Callable[[], object] | None = None
+    holder: tuple[str, Callable[[], object] | None] | None = None
 
 
 _thread = _Thread()
 
 
-@contextmanager
-def exclusive_hooks(name: str, tidy: Callable[[], object] | None = None) -> Iterator[None]:
+def exclusive_hooks(undo: Undo, name: str, tidy: Callable[[], object] | None = None) -> None:
     """Refuses hooks of another name, since autograd hands a tensor only to the innermost ones.
 
-    `tidy` is called before any are refused. It ends this block if an interrupt has left it open.
+    `tidy` is called before any are refused. It runs `undo` if an interrupt has prevented that.
     """
-    if _thread.tidy is not None:
-        _thread.tidy()
-    if _thread.holder not in (None, name):
+    if _thread.holder and _thread.holder[1]:
+        _thread.holder[1]()
+    if _thread.holder and _thread.holder[0] != name:
         raise RuntimeError(
-            f"{name} cannot work inside {_thread.holder}, since autograd hands a saved tensor to "
-            "only one of them. Use memory.fit(model, budget, offload=..., compress=...) alone"
+            f"{name} cannot work inside {_thread.holder[0]}, since autograd hands a saved tensor "
+            "to only one of them. Use memory.fit(model, budget, offload=..., compress=...) alone"
         )
-    former = _thread.holder, _thread.tidy
-    _thread.holder, _thread.tidy = name, tidy
-    try:
-        yield
-    finally:
-        _thread.holder, _thread.tidy = former
+    undo.add(setattr, _thread, "holder", _thread.holder)
+    _thread.holder = name, tidy

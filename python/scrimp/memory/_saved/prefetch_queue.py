@@ -43,9 +43,13 @@ class PrefetchQueue:
         self.port.ship(shipment := Shipment(flat))
         return shipment
 
-    def enqueue(self, shipment: Shipment) -> Callable[[], Tensor]:
+    def next_number(self) -> int:
+        """A place in the order, for a tensor that is being saved now and may be sent later."""
+        return next(self._numbers)
+
+    def enqueue(self, number: int, shipment: Shipment) -> Callable[[], Tensor]:
         """Notes one use of it, and returns the function that fetches its bytes for that use."""
-        use = _Use(next(self._numbers), shipment)
+        use = _Use(number, shipment)
         self._uses[use.number] = use
         return partial(self._fetch, use)
 

@@ -5,8 +5,6 @@ divides by a saved value (log, div, sqrt, norm), exponentiates it (log_softmax, 
 compares it with another (max, clamp), and all the losses.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from scrimp import _torch_private
+from scrimp._torch_private import recording as _private
 from scrimp.memory._saved.packing import Tolerance
+from scrimp.memory._saved.undo import Undo
 from scrimp.memory._saved.weights import cast_leaf, cast_source
 
 
@@ -118,19 +118,13 @@ class CallWatch(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.call: Call | None = None
-        self._was_compiled = False
+        self.was_compiled = False
+        """Since `install`. The compiler would swallow an error, so its user has to raise one."""
 
-    @contextmanager
-    def refusing_compilation(self) -> Iterator[None]:
-        """Enters the mode. The compiler would swallow an error, so that is raised at the end."""
-        self._was_compiled = False
-        with self:
-            yield
-        if self._was_compiled:
-            raise RuntimeError(
-                "compress_activations cannot tell what a torch.compile graph saves, or why; "
-                "call the model uncompiled"
-            )
+    def install(self, undo: Undo) -> None:
+        self.was_compiled = False
+        undo.add(_private.leave_function_mode, self)
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def tolerance(self, tensor: Tensor) -> Tolerance:
         """For a tensor that is being saved at this moment."""
@@ -140,7 +134,7 @@ class CallWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             if torch.is_grad_enabled():
-                self._was_compiled = True
+                self.was_compiled = True
             return func(*args, **kwargs)
         outer, self.call = self.call, Call(func, args, kwargs)
         try:

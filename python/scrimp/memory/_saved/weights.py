@@ -1,8 +1,7 @@
 """Tells weights, and autocast's copies of them, from activations."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _torch_private
+from scrimp._layout import is_plain
+from scrimp._torch_private import recording as _private
+from scrimp.memory._saved.undo import Undo
 
 
 def cast_source(tensor: Tensor) -> Node | None:
@@ -35,22 +37,23 @@ def is_weight(tensor: Tensor) -> bool:
     return isinstance(base, nn.Parameter) or isinstance(cast_leaf(base), nn.Parameter)
 
 
-@contextmanager
-def following_modules(
-    enter: Callable[[nn.Module], object], leave: Callable[[nn.Module], object]
-) -> Iterator[None]:
-    """Calls the two functions around the call of each module in this thread."""
+def follow_modules(
+    undo: Undo,
+    enter: Callable[[nn.Module], object],
+    leave: Callable[[nn.Module], object] | None = None,
+) -> None:
+    """Calls the two functions around the call of each module in this thread, until `undo` runs."""
     thread = threading.get_ident()
 
     def hook(act: Callable[[nn.Module], object], module: nn.Module, *_: object) -> None:
-        if threading.get_ident() == thread and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
             act(module)
 
-    with (
-        register_module_forward_pre_hook(partial(hook, enter)),
-        register_module_forward_hook(partial(hook, leave), always_call=True),
-    ):
-        yield
+    undo.add(_private.remove_global_module_hook, before := partial(hook, enter))
+    register_module_forward_pre_hook(before)
+    if leave is not None:
+        undo.add(_private.remove_global_module_hook, after := partial(hook, leave))
+        register_module_forward_hook(after, always_call=True)
 
 
 class _CastRecorder(_torch_private.DispatchMode):
@@ -72,37 +75,38 @@ class _CastRecorder(_torch_private.DispatchMode):
 class WeightWatch:
     """Knows what `is_weight` cannot see in a tensor: modules' buffers, and frozen weights' casts.
 
-    It learns them from the modules that are called while it is `watching`, and holds no memory.
+    It learns them from the modules that are called during `watch`, and holds no memory.
     """
 
     def __init__(self) -> None:
         self._cast_sources: Any = WeakIdKeyDictionary()
         self._storages: Any = WeakIdKeyDictionary()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        recording: list[tuple[nn.Module, ExitStack]] = []
+    def watch(self, undo: Undo) -> None:
+        """Follows the modules that this thread calls, until `undo` runs."""
+        recording: list[tuple[nn.Module, _CastRecorder]] = []
 
         def enter(module: nn.Module) -> None:
             weights = list(module.parameters(recurse=False))
             for tensor in (*weights, *module.buffers(recurse=False)):
-                if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+                if is_plain(tensor) and not _private.is_transform_wrapper(tensor):
                     self._storages[tensor.untyped_storage()] = True
             # A dispatch mode slows every op, so it is on only where it is needed.
             if any(not w.requires_grad and _is_autocast(w) for w in weights):
-                recording.append((module, ExitStack()))
-                recording[-1][1].enter_context(_CastRecorder(self._cast_sources))
+                recording.append((module, _CastRecorder(self._cast_sources)))
+                _private.enter_mode(recording[-1][1])
 
         def leave(module: nn.Module) -> None:
             if recording and recording[-1][0] is module:
-                recording.pop()[1].close()
+                _private.leave_mode(recording[-1][1])
+                recording.pop()
 
-        with following_modules(enter, leave):
-            try:
-                yield
-            finally:
-                while recording:  # torch calls no hook after a KeyboardInterrupt.
-                    recording.pop()[1].close()
+        def leave_all() -> None:
+            while recording:
+                leave(recording[-1][0])
+
+        undo.add(leave_all)  # torch calls no hook after a KeyboardInterrupt.
+        follow_modules(undo, enter, leave)
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether the model holds its memory, as a weight or a buffer."""

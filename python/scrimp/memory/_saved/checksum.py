@@ -1,0 +1,69 @@
+"""Notices writes that no version counter shows: through `.data`, NumPy or a raw pointer."""
+
+import ctypes
+import zlib
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from scrimp import _cuda, _torch_private
+from scrimp._torch_private import recording as _private
+from scrimp.memory._saved.guards import View
+
+# Memory is summed by columns, in rows of a prime number of words, so that moved elements show too.
+_COLUMNS = 509
+_ROW_BYTES = 8 * _COLUMNS
+# A CRC is slower for each byte, and quicker to start.
+_LARGEST_FOR_CRC = 1 << 15
+_SAMPLED_ROWS = 256
+
+
+class Checksum:
+    """Of a stretch of bytes in a storage, as they are now. It holds none of that memory."""
+
+    __slots__ = ("_is_sampled", "_span", "_value")
+
+    def __init__(self, storage: UntypedStorage, span: range, *, is_sampled: bool = False) -> None:
+        """With `is_sampled` it reads about 1 MiB at most, from all along the stretch."""
+        self._span, self._is_sampled = span, is_sampled
+        self._value = self._of(storage)
+
+    def require_same(self, storage: UntypedStorage, error: Callable[[], Exception]) -> None:
+        """Raises if the bytes differ. On a GPU, a backward raises as it ends, so as not to wait."""
+        now = self._of(storage)
+        if isinstance(now, Tensor) and _torch_private.backward_number() >= 0:
+            _private.after_this_backward(partial(_require_equal, self._value, now, error))
+        else:
+            _require_equal(self._value, now, error)
+
+    def _of(self, storage: UntypedStorage) -> Tensor | int:
+        span, device = self._span, storage.device
+        is_on_host = device.type == "cpu" and not _cuda.is_gpu(device)
+        if not span or device.type == "meta":
+            return 0
+        if is_on_host and len(span) <= _LARGEST_FOR_CRC:
+            return _crc(storage.data_ptr() + span.start, len(span))
+        first = -(-span.start // 8)
+        rows = max(0, span.stop - 8 * first) // _ROW_BYTES
+        step = max(1, -(-rows // _SAMPLED_ROWS)) if self._is_sampled else 1
+        body = (torch.int64, (-(-rows // step), _COLUMNS), (step * _COLUMNS, 1), first)
+        head_stop = min(8 * first, span.stop)
+        edges = range(span.start, head_stop), range(head_stop + rows * _ROW_BYTES, span.stop)
+        with _private.without_dispatch_modes():
+            parts = [View((0, torch.uint8, (len(e),), (1,), e.start)).over(storage) for e in edges]
+            sums = torch.cat([View((0, *body)).over(storage).sum(0).view(torch.uint8), *parts])
+        return _crc(sums.data_ptr(), len(sums)) if is_on_host else sums
+
+
+def _crc(address: int, nbytes: int) -> int:
+    return zlib.crc32(ctypes.string_at(address, nbytes))
+
+
+def _require_equal(old: Tensor | int, new: Tensor | int, error: Callable[[], Exception]) -> None:
+    is_same = (
+        torch.equal(old, new) if isinstance(old, Tensor) and isinstance(new, Tensor) else old == new
+    )
+    if not is_same:
+        raise error()
