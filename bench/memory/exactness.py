@@ -3,7 +3,7 @@
 The samples are tiny, so each saver is made to drop or move all that it can:
 
 - `fit` gets the lowest budget that it can reach, in a forward that ends with a large block.
-- `offload_activations` and `checkpoint` swap tensors of every size.
+- `offload_activations` and `checkpoint` swap tensors of every size, and wait until they have left.
 - `compress_activations` packs tensors of every size. Its rounding is replaced by an exact copy, so
   that any other difference shows.
 """
@@ -16,7 +16,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import torch
@@ -24,10 +24,13 @@ from torch import Tensor, nn
 
 from scrimp import memory
 from scrimp._layout import element_span
+from scrimp._swap.port import as_place
 from scrimp._torch_private import tree_leaves, tree_map_only
 from scrimp.autograd import checkpoint
 from scrimp.bench.report import Row, positive
 from scrimp.memory._saved import compress, offload, packing
+from scrimp.memory._saved.prefetch_queue import queue_for
+from scrimp.memory._swapper import DEFAULT_IN_FLIGHT
 
 SAVERS = ("fit", "offload_activations", "compress_activations", "checkpoint")
 EXACT = "exact"
@@ -124,6 +127,7 @@ def _steps(saver: str | None, sample: Sample, directory: str) -> list[Any]:
     """Two of them, since a first step under `fit` has no schedule."""
     probe = _Probe(sample.function)
     context: Any = contextlib.nullcontext()
+    queue = queue_for(as_place(directory), DEFAULT_IN_FLIGHT)
     if saver == "fit":
         trial = _Probe(sample.function)
         memory.fit(trial, 1)
@@ -140,12 +144,16 @@ def _steps(saver: str | None, sample: Sample, directory: str) -> list[Any]:
 
     def call(arguments: Any) -> Tensor:
         with context:
-            loss: Tensor = (
-                checkpoint(probe, arguments, to=directory)
-                if saver == "checkpoint"
-                else probe(arguments)
-            )
-        return loss
+            if saver == "checkpoint":
+                # The backward would take inputs that the program still holds from the program.
+                loss = checkpoint(
+                    probe, tree_map_only(Tensor, _activation, arguments), to=directory
+                )
+            else:
+                loss = probe(arguments)
+        # What has not left yet would come straight back.
+        queue.port.settle(0)
+        return cast(Tensor, loss)
 
     return [_step(probe, sample, call) for _ in range(2)]
 

@@ -43,7 +43,7 @@ def caller(saver, model, directory, budget="60%"):
     if saver == "fit":
         memory.Plan(model, budget, effort=Effort.GRID)
     elif saver == "offload":
-        context = memory.offload_activations(directory)
+        context = memory.offload_activations(directory, max_in_flight=0)
     elif saver == "compress":
         context = memory.compress_activations(bits=8)
 

@@ -54,4 +54,5 @@ def test_a_sample_of_torchs_modules_and_ops_is_exact(results):
 
 
 def test_a_wrong_replay_or_copy_would_show(results):
-    assert [results[1][saver] for saver in exactness.SAVERS[:3]] == ["wrong"] * 3
+    assert len(results[1]) == 4 and exactness.EXACT not in results[1].values()
+    assert results[1]["checkpoint"].startswith("RuntimeError: checkpoint ran its function again")

@@ -80,7 +80,11 @@ def run_under(wanted: Settings, work: Callable[[], Result]) -> Result:
         _apply(wanted)
         return work()
     finally:
-        _apply(former)
+        try:
+            _apply(former)
+        except KeyboardInterrupt:
+            _apply(former)
+            raise
 
 
 def _apply(values: Settings) -> None:

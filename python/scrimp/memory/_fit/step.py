@@ -79,10 +79,12 @@ class Step:
             self._tape.note_unseen_write(tensor, buffer)
 
     def see_alias(self, tensor: Tensor) -> None:
+        """Of a tensor that the program may be about to hand to another library."""
         if (buffer := self._store.buffer_of(tensor)) is not None:
             self._tape.note_alias(tensor, buffer)
 
     def stop_watching(self, tensor: Tensor) -> None:
+        """Takes the copy-on-write mark off it, and notes any write that the mark has caught."""
         buffer = self._store.buffer_of(tensor)
         if buffer is not None and buffer.was_bypassed(tensor, tensor.untyped_storage()):
             self._tape.note_unseen_write(tensor, buffer)

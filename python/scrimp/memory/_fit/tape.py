@@ -299,9 +299,11 @@ class Tape:
             _private.set_grad_enabled(op.is_grad_enabled)
             result = settings.run_under(op.settings, partial(op.traits.call, *args, **kwargs))
         finally:
-            _private.set_grad_enabled(was_grad_enabled)
-            if op.random and state is not None:
-                op.random[0].set_state(state)
+            try:
+                _private.set_grad_enabled(was_grad_enabled)
+            finally:  # An interrupt can arrive after any call.
+                if op.random and state is not None:
+                    op.random[0].set_state(state)
         results = [result] if type(result) is Tensor else list(flat_results(result))
         return made | {i: results[at].untyped_storage() for i, at in op.outputs if at != WRITTEN}
 
