@@ -23,11 +23,12 @@ _PACKAGE = os.path.dirname(scrimp.__file__)
 
 
 def state_of_torch():
+    node = torch.ones(1, requires_grad=True).exp().grad_fn  # Its saved tensor does not hold it.
     return {
         "gradients": torch.is_grad_enabled(),
         "dispatch mode": (_get_current_dispatch_mode(), is_in_torch_dispatch_mode()),
         "function mode": _get_current_function_mode(),
-        "hooks": torch.ones(1, requires_grad=True).exp().grad_fn._raw_saved_result.unpack_hook,
+        "hooks": node._raw_saved_result.unpack_hook,
         "module hooks": [*modules._global_forward_hooks, *modules._global_forward_pre_hooks],
         "profiler": torch.autograd._profiler_enabled(),
     }

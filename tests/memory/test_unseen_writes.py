@@ -8,6 +8,7 @@ from torch import nn
 
 from scrimp import memory
 from scrimp.autograd import checkpoint
+from scrimp.memory._profile.ops import traits_of
 from scrimp.memory._saved.checksum import Checksum
 from tests.memory.savers import SAVERS, WIDTH, assert_as_plain, blocks, two_steps
 from tests.support import cuda_stand_in
@@ -161,6 +162,19 @@ def test_a_saved_array_is_read_when_the_backward_runs(block, tmp_path):
         loss = layer(torch.from_numpy(array)).sum()
     array[:] = 1
     assert_equal(torch.autograd.grad(loss, layer.weight)[0], torch.full((1, WIDTH), 256.0))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_an_op_whose_results_depend_on_requires_grad(tmp_path, monkeypatch):
+    adjacency = (torch.rand(256, 256) < 0.1).float().to_sparse_csr()
+    model = blocks(lambda block, x: torch.sparse.mm(adjacency, block.linear(x), "amax"))
+    assert_as_plain("fit", model, tmp_path, budget="70%")
+    # One that is not known to be such an op is refused before its backward reads the result.
+    monkeypatch.setattr(
+        traits_of(torch.ops.aten._sparse_mm_reduce_impl.default), "is_replayable", True
+    )
+    with pytest.raises(RuntimeError, match="got a smaller result"):
+        two_steps("fit", model, tmp_path, budget="40%")
 
 
 def test_checkpoint_reruns_from_the_same_state_and_changes_none(tmp_path):

@@ -305,7 +305,13 @@ class Tape:
                 if op.random and state is not None:
                     op.random[0].set_state(state)
         results = [result] if type(result) is Tensor else list(flat_results(result))
-        return made | {i: results[at].untyped_storage() for i, at in op.outputs if at != WRITTEN}
+        made |= {i: results[at].untyped_storage() for i, at in op.outputs if at != WRITTEN}
+        if any(storage.nbytes() < self.store.values[i].nbytes for i, storage in made.items()):
+            raise RuntimeError(
+                f"memory.fit ran {op.traits.name} again and got a smaller result, so it cannot "
+                "replay that op. Raise the budget, or remove() the plan"
+            )
+        return made
 
     def _build(self, argument: Any, traits: Traits, operands: Mapping[int, UntypedStorage]) -> Any:
         kind = type(argument)

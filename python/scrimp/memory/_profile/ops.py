@@ -26,6 +26,8 @@ _STATISTICS_UPDATERS = _names(
 )
 # These keep their random state inside a library.
 _STATEFUL = _names("_cudnn_rnn _cudnn_init_dropout_state miopen_rnn")
+# This leaves out a result unless its operands need gradients, which those of a replay do not.
+_GRADIENT_AWARE = _names("_sparse_mm_reduce_impl")
 # On a GPU these add with atomics or scans, so a second run need not give the same bits.
 _UNREPEATABLE_ON_GPU = _names(
     "index_add index_put _index_put_impl index_reduce index_copy scatter scatter_add "
@@ -57,7 +59,7 @@ class Traits:
         self.is_view &= func.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in tags
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         # Another library's op may communicate, or draw its own random numbers.
-        self.is_replayable = self.is_aten and name not in _STATEFUL | _RESIZERS
+        self.is_replayable = self.is_aten and name not in _STATEFUL | _RESIZERS | _GRADIENT_AWARE
         self.is_replayable &= torch.Tag.nondeterministic_bitwise not in tags
         self._adds_with_atomics = stem in _UNREPEATABLE_ON_GPU
         self._is_convolution, self._transposed = "convolution" in name, positions.get("transposed")
