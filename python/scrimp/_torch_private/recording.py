@@ -92,6 +92,11 @@ def remove_saved_hooks(pack: object) -> None:
         push_saved_hooks([pair for pair in lift_saved_hooks() if pair[0] is not pack])
 
 
+def innermost_saved_hooks() -> Any:
+    """The pair of hooks that autograd would call, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def is_refusal_of_hooks(error: RuntimeError) -> bool:
     return "don't yet support saved tensor hooks" in str(error)
 
@@ -115,7 +120,7 @@ def innermost_function_mode() -> object:
 
 
 def innermost_pack_hook() -> object:
-    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = innermost_saved_hooks()
     return hooks and hooks[0]
 
 
@@ -141,6 +146,11 @@ def is_only_holder(storage: UntypedStorage) -> bool:
 def storage_identity(tensor: Tensor) -> int:
     """Without making a Python storage, which would stop autograd adding to a gradient in place."""
     return int(_C._storage_address(tensor))
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until either is written to."""
+    return torch._lazy_clone(tensor)
 
 
 def mark_untouched(tensor: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from scrimp import _torch_private
 from scrimp._layout import element_span
-from scrimp.memory._saved.checksum import Checksum
+from scrimp.memory._saved.checksum import Checksum, is_too_wide
 from scrimp.memory._saved.guards import View
 from scrimp.memory._saved.weights import is_weight
 
@@ -53,7 +53,8 @@ class External:
             if tensor.nbytes != self._nbytes:
                 elements = element_span(tensor)
                 span = range(elements.start * size, elements.stop * size)
-            self._checksums[geometry] = Checksum(self._storage, span, is_sampled=self.is_weight)
+            is_sampled = self.is_weight or is_too_wide(span, tensor)
+            self._checksums[geometry] = Checksum(self._storage, span, is_sampled=is_sampled)
 
     def keep_copy(self, copy: Callable[[UntypedStorage], UntypedStorage]) -> None:
         if self._checksums:

@@ -17,7 +17,7 @@ _COLUMNS = 509
 _ROW_BYTES = 8 * _COLUMNS
 # A CRC is slower for each byte, and quicker to start.
 _LARGEST_FOR_CRC = 1 << 15
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS, _LARGEST_READ_WHOLE = 256, 1 << 24
 
 
 class Checksum:
@@ -38,6 +38,10 @@ class Checksum:
         else:
             _require_equal(self._value, now, error)
 
+    def equals(self, other: "Checksum") -> bool:
+        """Whether two stretches of host memory, aligned alike, hold the same bytes."""
+        return self._value == other._value if isinstance(self._value, int) else False
+
     def _of(self, storage: UntypedStorage) -> Tensor | int:
         span, device = self._span, storage.device
         is_on_host = device.type == "cpu" and not _cuda.is_gpu(device)
@@ -55,6 +59,11 @@ class Checksum:
             parts = [View((0, torch.uint8, (len(e),), (1,), e.start)).over(storage) for e in edges]
             sums = torch.cat([View((0, *body)).over(storage).sum(0).view(torch.uint8), *parts])
         return _crc(sums.data_ptr(), len(sums)) if is_on_host else sums
+
+
+def is_too_wide(span: range, tensor: Tensor) -> bool:
+    """Whether reading the whole span would cost far more than an op that uses the tensor."""
+    return len(span) > min(4 * tensor.nbytes, _LARGEST_READ_WHOLE)
 
 
 def _crc(address: int, nbytes: int) -> int:

@@ -25,7 +25,7 @@ class SavedTensorHooks(AbstractContextManager[None]):
     """
 
     def __init__(self) -> None:
-        self._entered: list[Undo] = []
+        self._entered: dict[int, list[Undo]] = {}
 
     def pack(self, tensor: torch.Tensor) -> Kept:
         raise NotImplementedError
@@ -46,17 +46,17 @@ class SavedTensorHooks(AbstractContextManager[None]):
         undo = Undo()
         try:
             self.install(undo, sys._getframe(1).f_code)
-            self._entered += [undo]
+            self._entered.setdefault(threading.get_ident(), []).append(undo)
         except BaseException:
             undo.run()
             raise
 
     def __exit__(self, *exception: Any) -> None:
-        undo = self._entered[-1]
+        undo = (entered := self._entered[threading.get_ident()])[-1]
         try:
             undo.run()
         finally:
-            del self._entered[-1]
+            del entered[-1]
             undo.run()  # The first call may have been interrupted as it began.
 
 

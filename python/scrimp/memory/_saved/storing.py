@@ -87,7 +87,7 @@ class StoringHooks(SavedTensorHooks):
         if self._name is not None:
             exclusive_hooks(undo, self._name)
         self._weights.watch(undo)
-        follow_modules(undo, transforms.consider, lambda _: self._store_released())
+        follow_modules(undo, transforms.consider_module, lambda _: self._store_released())
 
     def pack(self, tensor: Tensor) -> Kept:
         self._store_released()

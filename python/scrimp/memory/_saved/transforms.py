@@ -66,6 +66,11 @@ class TransformWatch:
             if sys.getprofile() is _on_event:
                 self._unknown.append(user)
 
+    def consider_module(self, module: object) -> None:
+        """torch's own modules use no transform, and a forward may make them afresh each time."""
+        if not type(module).__module__.startswith("torch.nn.modules."):
+            self.consider(module)
+
     def conclude(self, error: BaseException | None) -> None:
         """`error` is what the block has raised."""
         if isinstance(error, RuntimeError) and _private.is_refusal_of_hooks(error):
