@@ -129,7 +129,9 @@ def test_an_exception_leaks_nothing(tmp_path, error, when):
     assert swapping.allocated(lambda: (step(), gc.collect()), torch.device("cpu")).left < 99
     assert not swapping.swap_files(tmp_path)
     assert swapping.worker_count() == workers
-    assert torch.ones(9999, requires_grad=True).exp().grad_fn._raw_saved_result.unpack_hook is None
+    # The saved tensor lives only as long as its node.
+    node = torch.ones(9999, requires_grad=True).exp().grad_fn
+    assert node._raw_saved_result.unpack_hook is None
 
 
 def test_a_thousand_steps_of_changing_shapes_stay_flat(tmp_path):

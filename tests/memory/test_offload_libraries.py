@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import importlib.util
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from scrimp import memory
 from scrimp._swap.tensor import is_offloaded
+from tests.support.backends import missing
 from tests.support.tensors import assert_equal
 
 each_tying = pytest.mark.parametrize("is_tied", [False, True])
@@ -63,7 +65,9 @@ def test_transformers(name, is_tied, tmp_path):
 @pytest.mark.parametrize("targets", ["all-linear", ["lm_head"]])
 @pytest.mark.parametrize("offloads_first", [False, True])
 def test_peft_merges_and_the_result_is_saved(offloads_first, targets, is_tied, tmp_path):
-    peft = pytest.importorskip("peft")
+    if not importlib.util.find_spec("peft"):
+        missing("peft")
+    import peft
 
     def merged(model, offload, folder):
         config = peft.LoraConfig(r=64, init_lora_weights=False, target_modules=targets)

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -80,7 +81,7 @@ class LightningStrategy(DDPStrategy):
 
     Args:
         budget: for `scrimp.memory.fit` around each `training_step`. `plan` holds the result.
-            It needs automatic optimization.
+            Under manual optimization it may be exceeded, and a warning says so.
     """
 
     plan: memory.Plan | None = None
@@ -98,10 +99,11 @@ class LightningStrategy(DDPStrategy):
             return
         module, optimizers, plugin = trainer.lightning_module, self._inner, self.precision_plugin
         if self._budget is not None and not module.automatic_optimization:
-            raise ValueError(
-                f"budget={self._budget!r} covers one forward and the backward after it, but under "
-                "manual optimization training_step runs its own backwards. Drop it, and call "
-                "scrimp.memory.fit(network, budget) on the networks inside the module"
+            warnings.warn(
+                f"budget={self._budget!r} may be exceeded: it covers one forward and the backward "
+                "after it, but under manual optimization training_step runs its own backwards. "
+                "Call scrimp.memory.fit(network, budget) on the networks inside the module instead",
+                stacklevel=2,
             )
         for optimizer in optimizers:
             _glue.require_sharded(optimizer, self.world_size)

@@ -146,8 +146,8 @@ def lightning_manual_steps_that_cannot_work(_):
         fit(module, True)
     with pytest.raises(ValueError, match="ddp_comm_hook would never run"):
         fit(module, True, strategy=integrations.LightningStrategy(ddp_comm_hook=print))
-    with pytest.raises(ValueError, match=r"call scrimp\.memory\.fit\(network"):
-        fit(module, True, budget="50%")
+    with pytest.warns(UserWarning, match=r"Call scrimp\.memory\.fit\(network"):
+        fit(module, True, budget="1GiB")
     module.configure_optimizers = lambda: sgd(module.maker.parameters(), True)
     with pytest.raises(ValueError, match=r"critic\.1\.weight is in no optimizer"):
         fit(module, True)

@@ -76,6 +76,8 @@ class Edits:
 
     def share_weights(self) -> bool:
         """Gives all replicas the first one's `unshared` weights. Returns whether there were any."""
+        if not self.unshared:
+            return False
         new, self.unshared = [self._params[n] for n in sorted(self.unshared)], set()
         release_gradients(new)
         for param in map(local_part, new):
@@ -83,7 +85,7 @@ class Edits:
             self._mesh.comm.broadcast(staging.addressable(ordered(param, memory_order(param))))
             staging.write_back()
             torch.autograd.graph.increment_version(param)
-        return bool(new)
+        return True
 
     def has_shared(self, entry: ParamState) -> bool:
         """False for a swapped parameter that only a checkpoint has brought into the table."""

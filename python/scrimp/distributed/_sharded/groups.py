@@ -38,8 +38,12 @@ class ParamGroups:
         facts = []
         for number, group in enumerate(self.groups):
             check_group(group)
-            options = ((k, group[k]) for k in sorted(group.keys() - {"params", "param_names"}))
-            numbers = {k: _plain(v) for k, v in options if isinstance(v, _COMPARED)}
+            numbers = {
+                key: value if type(value) in _PLAIN else _plain(value)
+                for key, value in sorted(group.items())
+                if type(value) in _PLAIN
+                or (key not in _NOT_COMPARED and isinstance(value, _COMPARED))
+            }
             facts.append(
                 f"a group {number} of {len(group['params'])} parameters with lr "
                 f"{numbers.pop('lr', None)}, codec {group['codec']} and options {numbers}"
@@ -128,13 +132,12 @@ def listed(params: Any) -> tuple[Any, list[Tensor]]:
     return params, [param for param in found if isinstance(param, Tensor)]
 
 
-# Text, such as the directory for offloading, may differ between ranks. The ABC is slow, so last.
-_COMPARED = (float, int, type(None), tuple, list, Tensor, Real)
+_PLAIN = frozenset((float, int, bool, type(None)))
+# Text, such as the directory for offloading, may differ between ranks.
+_COMPARED, _NOT_COMPARED = (tuple, list, Tensor, Real), ("params", "param_names", "codec")
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, (float, int)):
-        return value
     if isinstance(value, (tuple, list)):
         return list(map(_plain, value))
     return value.tolist() if isinstance(value, Tensor) else value

@@ -137,6 +137,7 @@ class ShardedOptimizer(Optimizer):
             self._timing = DoubleBuffer(ranks)
         self._max_skips, self._consecutive_skips, self._has_warned = max_consecutive_skips, 0, False
         self._due: update.Update | None = None
+        self._is_just_loaded = False
         self._due_clip: Clip | None = None
         self._last_clip: Clip | None = None
         self._admit()
@@ -179,7 +180,9 @@ class ShardedOptimizer(Optimizer):
         It waits for traffic that `step()` began, and needs no call on any other rank.
         """
         self._apply()
-        update.apply_loaded(self._exchange.table, self.param_groups, self._exchange.counts.steps)
+        exchange, is_just_loaded, self._is_just_loaded = self._exchange, self._is_just_loaded, False
+        if is_just_loaded:
+            update.apply_loaded(exchange.table, self.param_groups, exchange.counts.steps)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -276,7 +279,7 @@ class ShardedOptimizer(Optimizer):
             groups = _checkpoint.merged_groups(live, saved, self._owner.rules)
             table, counts = rank_state.load(self._exchange.table, saved, states, groups, new_entry)
             self._exchange.restart(table, counts)
-            self._consecutive_skips, self._due = 0, None
+            self._consecutive_skips, self._due, self._is_just_loaded = 0, None, True
             saved_groups.extend(saved["param_groups"])
             return {entry.param: self._owner.shown(entry) for entry in table.params.values()}
 
@@ -353,7 +356,7 @@ class ShardedOptimizer(Optimizer):
         """The part of following the user's edits that all ranks have to do together."""
         if self._edits.share_weights():
             self._drift.cover(groups.params)
-        self._follow_options(groups, sorted(trained - self._exchange.table.params.keys()))
+        self._follow_options(groups, sorted(set(trained).difference(self._exchange.table.params)))
 
     def _follow_options(self, groups: ParamGroups, joining: Sequence[int] = ()) -> None:
         table = self._exchange.table
