@@ -53,6 +53,20 @@ def test_a_buffers_copy_has_its_attributes(tmp_path):
     assert_equal(*(torch.autograd.grad(y.sum(), block.weight) for y in outputs))
 
 
+def test_a_view_of_a_buffer_stays_one(tmp_path):
+    def act(block, x):
+        block.upper.add_(x.detach().mean(0)[WIDTH // 2 :])
+        return block.linear(x - block.table)
+
+    def gradient(call):
+        torch.manual_seed(0)
+        [block] = blocks(act, with_state, depth=1)
+        block.upper = block.table[0, WIDTH // 2 :]
+        return torch.autograd.grad(call(block, torch.randn(8, WIDTH)).sum(), block.weight)
+
+    assert_equal(gradient(lambda *a: checkpoint(*a, to=tmp_path)), gradient(lambda f, x: f(x)))
+
+
 def test_a_large_constant_buffer_is_not_copied(tmp_path):
     def setup(block):
         block.register_buffer("table", torch.ones(1 << 15, WIDTH))

@@ -119,6 +119,13 @@ class _Snapshot:
     def swap_in(self, undo: Undo, arguments: Sequence[Any]) -> list[Any]:
         """Gives the modules fresh copies until `undo` runs, and returns the arguments to use."""
         fresh = {key: v if c is v else _copy(c) for key, (v, _, c) in self._copies.items()}
+        for key, (value, _, _) in self._copies.items():
+            base = _torch_private.base(value) if isinstance(value, Tensor) else value
+            # A view of a buffer has to see what the rerun writes to that buffer's copy.
+            if base is not value and id(base) in fresh and base.dtype == value.dtype:
+                whole, shift = fresh[id(base)], value.storage_offset() - base.storage_offset()
+                offset = whole.storage_offset() + shift
+                fresh[key] = whole.as_strided(value.shape, value.stride(), offset)
         for table, name, value in self._entries:
             if name in table:
                 undo.add(table.__setitem__, name, table[name])
