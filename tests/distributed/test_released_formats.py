@@ -91,6 +91,16 @@ def test_pickled_forecasts_trials_and_scalings_load():
     assert pickle.loads(MESHES["scaling"]).factor == 1.25
 
 
+def test_a_pickled_batch_size_searches_on():
+    search = pickle.loads(MESHES["batch size"])
+
+    def backward(rows):
+        (loss := search._model(rows).square().mean()).backward()
+        return loss
+
+    assert search.size == 4 and search.search(backward, torch.ones(16, 2)) == 8
+
+
 @pytest.mark.parametrize("name", PICKLES["optimizers"])
 def test_a_pickled_optimizer_steps_on(name):
     case = PICKLES["optimizers"][name]

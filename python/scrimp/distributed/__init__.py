@@ -13,8 +13,8 @@ from scrimp.distributed._tuning.forecast import Forecast, LinkSpeed, Prediction,
 from scrimp.distributed._tuning.scaling import LinearScaling
 from scrimp.distributed._tuning.will_it_pay import will_it_pay
 
-# Users' pickles of forecasts, trials and scalings may name these modules for those classes.
-for _name in ("_forecast", "_link_speed", "_rehearsal", "_scaling", "_trial"):
+# Users' pickles may name these modules for the classes of `_tuning`.
+for _name in ("_batch_size", "_forecast", "_link_speed", "_rehearsal", "_scaling", "_trial"):
     sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
 
 __all__ = [

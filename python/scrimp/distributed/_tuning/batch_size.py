@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from scrimp._torch_private import parallel as _private
 from scrimp._wrappers import live_modules, watch_wrappers
 from scrimp.distributed import _checks
-from scrimp.distributed._comm.communicator import Communicator, agree
+from scrimp.distributed._comm.communicator import Communicator, NullCommunicator, agree
 from scrimp.distributed._comm.mesh import communicator_for
 from scrimp.distributed._exchange.table import local_part
 from scrimp.distributed._sharded.optimizer import ShardedOptimizer
@@ -64,6 +64,9 @@ class AutoBatchSize:
         also_restore: whatever else a trial changes, such as a GradScaler or a torch.Generator.
         process_group: the ranks that must agree; by default, all.
     """
+
+    # A pickle from the first release has none, and could be made only in a lone process.
+    _comm: Communicator = NullCommunicator(torch.device("cpu"))
 
     def __init__(
         self,
