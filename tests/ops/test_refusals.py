@@ -60,7 +60,7 @@ def test_decode_refusals(device, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (lambda t: {"rule": "lion"}, "unknown rule 'lion'"),
+        (lambda t: {"rule": "unheard"}, "unknown rule 'unheard'"),
         (lambda t: {"hyper": [0.1] * 3}, "takes 8 hyperparameters, but got 3"),
         (lambda t: {"hyper": [0.1] * 8}, "grad_norm must be given"),
         (lambda t: {"state_bits": 7}, "state_bits is 7"),
