@@ -1,5 +1,7 @@
 """Masks and indices come back exactly, and every form keeps the tensor's layout."""
 
+import gc
+
 import pytest
 import torch
 from torch.nn import functional
@@ -92,6 +94,7 @@ def test_other_integers_are_declined():
 
 def allocations(work):
     """The result, and the bytes that the profiler saw allocated at the peak and at the end."""
+    gc.collect()  # An earlier test's garbage must not be freed inside the count.
     with profile(profile_memory=True) as profiler:
         result = work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

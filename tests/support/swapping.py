@@ -116,8 +116,8 @@ class Allocated(NamedTuple):
 
 def allocated(work, device):
     """How far torch's allocator rises while `work` runs, and what its result still holds."""
+    gc.collect()  # An earlier test's garbage must not be freed inside the count.
     if device.type == "cuda":
-        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         _result = work()
