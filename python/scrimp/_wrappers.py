@@ -20,6 +20,11 @@ def live_modules() -> list[nn.Module]:
     return [module for module in found if "training" in vars(module)]
 
 
+def wrappers_in(*models: nn.Module) -> list[DistributedDataParallel]:
+    modules = (module for model in models for module in model.modules())
+    return [module for module in modules if isinstance(module, DistributedDataParallel)]
+
+
 class WrapperWatch:
     """Knows the live wrappers, and learns of new ones for as long as anything holds it."""
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from scrimp import memory
+from scrimp._wrappers import wrappers_in
 from scrimp.distributed import ShardedOptimizer
 from scrimp.integrations import _clipping, _glue, _rank_files
 
@@ -48,7 +49,7 @@ class _Flusher:
             elif not wrapper.training:
                 self.flush_if_harmless()
 
-        for wrapper in _glue.wrappers_in([model]):
+        for wrapper in wrappers_in(model):
             self._handles.append(wrapper.register_forward_pre_hook(before_forward))
 
     def watch_optimizer(self, optimizer: ShardedOptimizer) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from scrimp._wrappers import wrappers_in
 from scrimp.distributed import ShardedOptimizer
 from scrimp.optim import FusedOptimizer
 
@@ -30,12 +30,6 @@ def is_ours(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, ShardedOptimizer | FusedOptimizer)
 
 
-def wrappers_in(models: Iterable[nn.Module]) -> list[DistributedDataParallel]:
-    return [
-        m for model in models for m in model.modules() if isinstance(m, DistributedDataParallel)
-    ]
-
-
 def require_sharded(optimizer: Optimizer, world_size: int) -> None:
     if world_size > 1 and not isinstance(optimizer, ShardedOptimizer):
         raise TypeError(
@@ -46,7 +40,7 @@ def require_sharded(optimizer: Optimizer, world_size: int) -> None:
 
 def attach(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
     """Silences each wrapper among `models` whose parameters a ShardedOptimizer trains."""
-    wrappers = wrappers_in(models)
+    wrappers = wrappers_in(*models)
     for optimizer in optimizers:
         if isinstance(optimizer, ShardedOptimizer):
             trained = set(map(id, params_of(optimizer)))

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from scrimp._torch_private import parallel as _private
-from scrimp._wrappers import live_modules, watch_wrappers
+from scrimp._wrappers import live_modules, watch_wrappers, wrappers_in
 from scrimp.distributed import _checks
 from scrimp.distributed._comm.communicator import Communicator, NullCommunicator, agree
 from scrimp.distributed._comm.mesh import communicator_for
@@ -25,7 +25,6 @@ from scrimp.distributed._tuning.snapshot import (
     Snapshot,
     require_restorable,
     without_ddp,
-    wrappers_in,
 )
 from scrimp.optim._checkpoint import StateDict
 

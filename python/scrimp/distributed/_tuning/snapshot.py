@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from scrimp import _cuda
+from scrimp._wrappers import wrappers_in
 from scrimp.distributed import _registry
 from scrimp.distributed._exchange.table import local_part
 from scrimp.optim import _shards
@@ -56,10 +56,6 @@ class Snapshot:
                 _put_back(local_part(tensor), value)
         for param, gradient in self._gradients:
             param.grad = gradient
-
-
-def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
 
 
 @contextmanager
