@@ -13,9 +13,10 @@ _FORMATS = {
     0: ("fp32", 4.0),
     1: ("bf16", 2.0),
     3: ("onebit", 40 / 256),
-    4: ("8bit", 272 / 256),
-    5: ("4bit", 144 / 256),
-    6: ("none", 0.0),
+    5: ("8bit", 272 / 256),
+    6: ("4bit", 144 / 256),
+    7: ("none", 0.0),
+    0x4001: ("balanced1", 36 / 256),
     **{0x1000 + bits: (f"rotated{bits}", (32 * bits + 4) / 256) for bits in (1, 2, 4)},
 }
 _RULES = ("sgd", "adagrad", "rmsprop", "adam", "lion", "ademamix")

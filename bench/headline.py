@@ -54,7 +54,7 @@ def _build(
     budget: str,
     steps: int,
 ) -> tuple[nn.Module, Callable[[int], None]]:
-    model = caller = pretrained.distilgpt2(device)
+    model = caller = pretrained.load(device)
     optimizer: torch.optim.Optimizer
     if name == "scrimp":
         optimizer = scrimp.distributed.ShardedOptimizer(

@@ -49,7 +49,7 @@ Array gaussian(Format format) {
     return values;
   }();
   const Array array = zeros(format);
-  run(Encode{1, 1, 0}, {source, {}, array, 0, 0, kSize});
+  run(Encode{1, 1, 0}, {source, {}, array, {}, 0, 0, kSize});
   return array;
 }
 
@@ -73,15 +73,16 @@ void count_step(const std::string& name, RuleId rule, Format weights, Format sta
   count(name, Step{rule, true}, {rule_job(rule, weights, state), gaussian(weights)});
 }
 
-void count_codec(const std::string& name, Format format, float share, RuleId rule, int ranks) {
+void count_codec(const std::string& name, Format format, float share, RuleId rule, int ranks,
+                 Rows rows = {}) {
   count("encode-" + name, Encode{1, share, 0},
-        {gaussian(kFloat32), zeros(kFloat32), zeros(format), 0, 0, kSize});
-  count("decode-" + name, Decode{}, {from_ranks(format, 1), zeros(kFloat32), kSize});
-  count("decode-mean4-" + name, Decode{}, {from_ranks(format, 4), zeros(kFloat32), kSize});
+        {gaussian(kFloat32), zeros(kFloat32), zeros(format), rows, 0, 0, kSize});
+  count("decode-" + name, Decode{}, {from_ranks(format, 1), rows, zeros(kFloat32), kSize});
+  count("decode-mean4-" + name, Decode{}, {from_ranks(format, 4), rows, zeros(kFloat32), kSize});
   count("decode-add-" + name, DecodeAdd{1, true, 0},
-        {from_ranks(format, 1), gaussian(kFloat32), 0, 0, kSize});
+        {from_ranks(format, 1), {nullptr, rows.width}, gaussian(kFloat32), 0, 0, kSize});
   count("owner-step" + std::to_string(ranks) + "-" + name, OwnerStep{rule, share},
-        {rule_job(rule, kFloat32, kFloat32), from_ranks(format, ranks), zeros(kFloat32),
+        {rule_job(rule, kFloat32, kFloat32), from_ranks(format, ranks), rows, zeros(kFloat32),
          zeros(format)});
 }
 
@@ -99,6 +100,8 @@ int main() {
   count_step("adamw-bf16-8bit", RuleId::kAdam, kBFloat16, Format::kState8);
   count_codec("onebit", Format::kOneBit, 1, RuleId::kAdagrad, 4);
   count_codec("rotated1", rotated_format(1), 0.1f, RuleId::kAdam, 8);
+  const std::vector<float> scales(2 * column_table_length(576), 1.f);
+  count_codec("balanced1", kWideBalanced, 0.1f, RuleId::kAdam, 8, {scales.data(), 576});
   const Records records = {zeros(kFloat32).data, kSize * 4, nullptr, 4};
   count("quantize4", Quantize{}, {gaussian(kFloat32), records, kSize});
   count("dequantize4", Dequantize{true, 0}, {records, zeros(kFloat32), kSize});

@@ -1,4 +1,4 @@
-"""Fine-tuning the pretrained distilgpt2 on the source of Python's standard library."""
+"""Fine-tuning a pretrained language model on the source of Python's standard library."""
 
 import os
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bench.data import standard_library
 
-_NAME = "distilbert/distilgpt2"
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 _HELD_OUT = 24
 TOKENS = 128
 
@@ -18,25 +18,25 @@ def download() -> None:
     """Fills the cache, which is all that the processes started from now on will use."""
     from transformers import AutoTokenizer
 
-    distilgpt2(torch.device("cpu"))
-    AutoTokenizer.from_pretrained(_NAME)
+    load(torch.device("cpu"))
+    AutoTokenizer.from_pretrained(DISTILGPT2)
     os.environ["HF_HUB_OFFLINE"] = "1"
 
 
-def distilgpt2(device: torch.device) -> Any:
+def load(device: torch.device, name: str = DISTILGPT2) -> Any:
     from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(_NAME, use_cache=False)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype=torch.float32)
     return model.to(device).train()
 
 
 class Passages:
     """Rows of TOKENS tokens, in a seeded order. No two ranks get the same."""
 
-    def __init__(self, device: torch.device, seed: int) -> None:
+    def __init__(self, device: torch.device, seed: int, name: str = DISTILGPT2) -> None:
         from transformers import AutoTokenizer
 
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(_NAME)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
         # GPT-2 spends a token on each space of an indent, which would make the task mostly that.
         text, length = " ".join(standard_library().split()), 8 * TOKENS
         texts = [text[i : i + length] for i in range(0, len(text) - length, length)]

@@ -51,6 +51,7 @@ QUICK = (
     "distributed/test_released_formats.py",
     "distributed/test_resharding.py::test_another_world_size",
     "distributed/test_resharding.py::test_distributed_checkpoint",
+    "distributed/test_scales.py::*[sharded",
     "distributed/test_sharded.py",
     "gpu_check/test_gpu_check.py::test_a_failing",
     "integrations/test_as_stock.py::test_the_command_converts",

@@ -3,27 +3,29 @@
 import argparse
 import importlib.util
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
-from bench.convergence import batches, finetune, images, optimizers, words
+from bench.convergence import batches, finetune, images, optimizers, skewed, words
 from bench.convergence.runs import Result, Settings
 from bench.data import FASHION_MNIST
 from scrimp.bench.report import Row, positive
 
-_SUITES = {
+_SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     "mlp": images.mlp,
     "convnet": images.convnet,
     "batch-size": batches.compare,
     "transformer": words.plain,
     "transformer-clipped": words.clipped,
-    "distilgpt2": finetune.distilgpt2,
+    **skewed.SUITES,
+    **finetune.SUITES,
     "optimizers": optimizers.compare,
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
-    parser.add_argument("--seeds", type=positive, default=3, help="distilgpt2 always takes one")
+    parser.add_argument("--seeds", type=positive, default=3, help="fine-tuning always takes one")
     parser.add_argument("--steps", type=positive, help="by default, each suite's own")
     parser.add_argument("--runs", nargs="+", default=[], help="of the distributed suites; or all")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
@@ -38,7 +40,8 @@ def _check_needs(arguments: argparse.Namespace) -> None:
             "dataset-fashion-mnist, or name its folder with --fashion-mnist"
         )
     for module, is_needed in (
-        ("transformers", "distilgpt2" in arguments.suites),
+        ("transformers", finetune.SUITES.keys() & arguments.suites),
+        ("peft", "smollm2-lora" in arguments.suites),
         ("matplotlib", arguments.plot),
     ):
         if is_needed and not importlib.util.find_spec(module):

@@ -1,6 +1,7 @@
-"""Fine-tunes the pretrained distilgpt2 on the standard library's source, on two ranks."""
+"""Fine-tunes pretrained language models on the standard library's source, on two ranks."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,18 +16,37 @@ from scrimp.codecs import Exact
 
 _STEPS = 60
 _EXCHANGES: dict[str, dict[str, Any]] = {"Exact": {"codec": Exact()}, "default": {}}
+_UNTRAINED = "before training"
 
 
-def distilgpt2(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train, dataclasses.replace(settings, seeds=1), _EXCHANGES, ranks=2)
+def _suite(model: str, lora_rank: int, settings: Settings) -> dict[str, list[Result]]:
+    train, one_seed = partial(_train, model, lora_rank), dataclasses.replace(settings, seeds=1)
+    return on_each_seed(train, one_seed, [*_EXCHANGES, _UNTRAINED], ranks=2)
 
 
-def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
-    model, passages = pretrained.distilgpt2(device), pretrained.Passages(device, seed)
+SUITES = {
+    "distilgpt2": partial(_suite, pretrained.DISTILGPT2, 0),
+    "smollm2": partial(_suite, pretrained.SMOLLM2, 0),
+    "smollm2-lora": partial(_suite, pretrained.SMOLLM2, 16),
+}
+
+
+def _train(
+    source: str, lora_rank: int, device: torch.device, settings: Settings, name: str, seed: int
+) -> Result:
+    model, passages = pretrained.load(device, source), pretrained.Passages(device, seed, source)
+    if name == _UNTRAINED:
+        return result(passages.validation_loss(model), 0, [])
     steps, losses = settings.steps or _STEPS, []
     torch.manual_seed(seed * dist.get_world_size() + dist.get_rank())
+    if lora_rank:
+        import peft
+
+        config = peft.LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, config)
+    rate = 1e-3 if lora_rank else 1e-4
     optimizer = scrimp.distributed.ShardedOptimizer(
-        model.parameters(), scrimp.optim.AdamW, lr=1e-4, max_grad_norm=1.0, **_EXCHANGES[name]
+        model.parameters(), scrimp.optim.AdamW, lr=rate, max_grad_norm=1.0, **_EXCHANGES[name]
     )
     schedule = warm_up_and_decay(optimizer, steps)
     for step in range(steps):

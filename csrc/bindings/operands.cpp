@@ -12,11 +12,13 @@ const std::map<std::string, Format>& codecs() {
     std::map<std::string, Format> all = {{"float32", Format::kFloat32},
                                          {"bfloat16", Format::kBFloat16},
                                          {"float16", Format::kFloat16},
+                                         {"float8", Format::kFloat8},
                                          {"onebit", Format::kOneBit}};
     const auto add = [&](const char* name, Format family, int width) {
       all[name + std::to_string(width)] = Format(static_cast<int>(family) + width);
     };
     for (const int bits : {1, 2, 4}) add("rotated", Format::kRotated, bits);
+    for (const int bits : {1, 2, 4}) add("balanced", Format::kBalanced, bits);
     for (int bits = 2; bits <= 8; ++bits) add("qsgd", Format::kQsgd, bits);
     for (int kept = 1; kept <= kBlock; ++kept) add("topk", Format::kTopK, kept);
     return all;
@@ -25,6 +27,9 @@ const std::map<std::string, Format>& codecs() {
 }
 
 std::string format_name(Format format) {
+  if (family(format) == Format::kBalanced) {
+    return "balanced" + std::to_string(plane_count(format)) + " with rows of this width";
+  }
   for (const auto& [name, known] : codecs()) {
     if (known == format) return name;
   }
@@ -68,8 +73,9 @@ std::ostream& operator<<(std::ostream& out, Name name) {
 Format codec_format(const std::string& codec) {
   const auto found = codecs().find(codec);
   if (found != codecs().end()) return found->second;
-  refuse("unknown packet format '", codec, "'; choose float32, bfloat16, float16, onebit, ",
-         "rotated1, rotated2, rotated4, qsgd2 to qsgd8, or topk1 to topk256");
+  refuse("unknown packet format '", codec, "'; choose float32, bfloat16, float16, float8, onebit, ",
+         "rotated1, rotated2, rotated4, balanced1, balanced2, balanced4, qsgd2 to qsgd8, or topk1 "
+         "to topk256");
 }
 
 Format state_format(int64_t bits) {

@@ -2,6 +2,7 @@
 #include "bindings/listed_parameter.h"
 #include "bindings/operands.h"
 #include "bindings/registry.h"
+#include "bindings/rows.h"
 #include "bindings/run.h"
 #include "optim/jobs.h"
 
@@ -197,9 +198,11 @@ void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Te
                 Tensors second, Tensors third, int64_t state_bits, Integers keys, Integers starts,
                 Tensors gradients, std::string gradient_codec, Integers steps, Tensors residuals,
                 Tensors updates, std::string update_codec, double scale, double share,
-                OptionalTensor divisor) {
+                OptionalTensor divisor, Integers widths, Integers first_columns, Tensors scales) {
   const Format gradient_format = codec_format(gradient_codec);
   const Format update_format = codec_format(update_codec);
+  const RowOperands matrices({gradient_format, update_format}, weights.size(), widths,
+                             first_columns, scales);
   require_count("gradient packets", gradients.size(), weights.size());
   require_count("steps", steps.size(), weights.size());
   if (!residuals.empty()) require_count("residuals", residuals.size(), weights.size());
@@ -221,14 +224,15 @@ void owner_step(std::string rule, std::vector<double> hyper, Tensors weights, Te
   for (size_t i = 0; i < weights.size(); ++i) {
     if (steps[i] < 1) refuse(Name{"step", i}, " is ", steps[i], ", but steps count from 1");
     const int64_t size = weights[i].numel();
-    const PacketsOperand received =
-        call.operands.packets(gradients[i], {"gradient packet", i}, gradient_format, size);
+    const RowsOperand rows = matrices.at(call.operands, i);
+    const PacketsOperand received = call.operands.packets(gradients[i], {"gradient packet", i},
+                                                          rows.fit(gradient_format), size);
     const Operand residual = call.operands.residual(residuals, i, size);
-    const Operand update =
-        call.operands.packed(updates[i], {"update packet", i}, update_format, size, Access::kWrite);
+    const Operand update = call.operands.packed(updates[i], {"update packet", i},
+                                                rows.fit(update_format), size, Access::kWrite);
     const RuleJob job =
         tensors.add_job(call, i, Access::kRead, nullptr, steps[i], received, residual, update);
-    jobs.push_back({job, received.packets, residual, update});
+    jobs.push_back({job, received.packets, rows.rows, residual, update});
   }
   call.launch(OwnerStep{call.prepare.rule, static_cast<float>(share)}, jobs, jobs.size());
 }
@@ -248,9 +252,9 @@ const Registration registration{
      "Tensor[] gradients, bool stochastic, Tensor[] live, int[] live_slots, Tensor? grad_norm, "
      "Tensor? loss_scale, Tensor? found_inf) -> ()",
      TORCH_BOX(&step_listed)},
-    {"owner_step" + rule_arguments("Tensor[]") +
-         "str gradient_codec, int[] steps, Tensor(e!)[] residuals, Tensor(f!)[] updates, "
-         "str update_codec, float scale, float share, Tensor? divisor=None) -> ()",
+    {with_rows("owner_step" + rule_arguments("Tensor[]") +
+               "str gradient_codec, int[] steps, Tensor(e!)[] residuals, Tensor(f!)[] updates, "
+               "str update_codec, float scale, float share, Tensor? divisor"),
      TORCH_BOX(&owner_step)},
 };
 

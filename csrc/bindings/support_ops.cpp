@@ -3,6 +3,7 @@
 
 #include "bindings/operands.h"
 #include "bindings/registry.h"
+#include "bindings/rows.h"
 #include "bindings/run.h"
 #include "optim/jobs.h"
 
@@ -62,15 +63,18 @@ void sum_squares(Tensors inputs, Tensor total) {
 }
 
 void mean_squares(Tensors packets, std::string codec, Integers sizes, bool cross_terms_only,
-                  Tensor total) {
+                  Tensor total, Integers widths, Integers first_columns, Tensors scales) {
   const Format format = codec_format(codec);
+  const RowOperands matrices({format}, packets.size(), widths, first_columns, scales);
   require_count("sizes", sizes.size(), packets.size());
   const Operands operands(total);
   std::vector<MeanSquares::Job> jobs;
   for (size_t i = 0; i < packets.size(); ++i) {
     require_possible(sizes[i]);
-    const PacketsOperand received = operands.packets(packets[i], {"packet", i}, format, sizes[i]);
-    jobs.push_back({received.packets, nullptr, sizes[i]});
+    const RowsOperand rows = matrices.at(operands, i);
+    const PacketsOperand received =
+        operands.packets(packets[i], {"packet", i}, rows.fit(format), sizes[i]);
+    jobs.push_back({received.packets, rows.rows, nullptr, sizes[i]});
   }
   add_up(operands, MeanSquares{cross_terms_only}, std::move(jobs), total);
 }
@@ -80,8 +84,8 @@ const Registration registration{
      "bool is_signed, int key) -> ()",
      TORCH_BOX(&convert_state)},
     {"sum_squares(Tensor[] inputs, Tensor(a!) total) -> ()", TORCH_BOX(&sum_squares)},
-    {"mean_squares(Tensor[] packets, str codec, int[] sizes, bool cross_terms_only, "
-     "Tensor(a!) total) -> ()",
+    {with_rows("mean_squares(Tensor[] packets, str codec, int[] sizes, bool cross_terms_only, "
+               "Tensor(a!) total"),
      TORCH_BOX(&mean_squares)},
 };
 

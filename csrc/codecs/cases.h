@@ -1,5 +1,5 @@
-// The common cases of the codec kernels: OneBit and Rotated, on fp32 or bf16, with an fp32
-// residual.
+// The common cases of the codec kernels: OneBit, Rotated and Balanced at one bit, on fp32 or bf16,
+// with an fp32 residual.
 #pragma once
 
 #include "codecs/jobs.h"
@@ -8,6 +8,8 @@
 namespace scrimp {
 
 constexpr Format rotated_format(int bits) { return Format(int(Format::kRotated) + bits); }
+// One bit, for rows so long that a block has at most four.
+constexpr Format kWideBalanced = Format(int(Format::kBalanced) + 1);
 
 // OneBit is common only as the paper has it, with all of the residual added.
 template <Format kPacket, class Fix, class Share>
@@ -59,7 +61,8 @@ struct DecodeAddCase : General {
 
 template <template <Format, Format> class Case, Format kFloats>
 using ForEachCodec = Cases<Case<Format::kOneBit, kFloats>, Case<rotated_format(1), kFloats>,
-                           Case<rotated_format(2), kFloats>, Case<rotated_format(4), kFloats>>;
+                           Case<rotated_format(2), kFloats>, Case<rotated_format(4), kFloats>,
+                           Case<kWideBalanced, kFloats>>;
 
 template <template <Format, Format> class Case>
 using CodecCases =

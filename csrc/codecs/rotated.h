@@ -2,10 +2,14 @@
 // even grid, and scaled so that the decoded block is right on average (Vargaftik et al.'s DRIVE
 // and EDEN). A block is its bit planes, then one word: the scale in the high half, as an fp32 cut
 // to 8 bits of mantissa and no sign, and the seed of the signs in the low half.
+//
+// A Balanced block keeps 4 bits of mantissa. The other 20 bits of its word are the seed, and they
+// include the first of the row codes that codecs/balanced.h describes.
 #pragma once
 
 #include <math.h>
 
+#include "codecs/balanced.h"
 #include "codecs/cases.h"
 #include "codecs/planes.h"
 #include "core/random.h"
@@ -19,17 +23,24 @@ SCRIMP_DEVICE Bits flips_of(uint32_t seed, int part) {
 }
 
 SCRIMP_DEVICE Vec flipped(Vec x, Bits flips) { return from_bits(bits_of(x) ^ flips); }
-SCRIMP_DEVICE float scale_in(uint32_t word) { return __builtin_bit_cast(float, word >> 16 << 15); }
+SCRIMP_DEVICE uint32_t seed_mask(bool is_balanced) { return is_balanced ? 0xfffffu : 0xffffu; }
+SCRIMP_DEVICE float scale_in(uint32_t word, uint32_t seed_mask) {
+  return __builtin_bit_cast(float, (word & ~seed_mask) >> 1);
+}
+SCRIMP_DEVICE int quad_count(Format format) { return 1 + 2 * code_words(format); }
 
 // Whether a specialised kernel knows that `bits` is 1, which spares compiling the other widths.
 template <Format kKnown>
-constexpr bool kHasOnePlane = kKnown == rotated_format(1);
+constexpr bool kHasOnePlane = kKnown == rotated_format(1) || kKnown == kWideBalanced;
 
 // Encodes the parts of_part(i). If wanted, it calls take(i, part) with the negative of what the
 // packet decodes to.
 template <Format kKnown, class OfPart, class Take>
-SCRIMP_DEVICE void encode(OfPart of_part, int bits, const Noise& noise, uint8_t* record,
-                          bool wants_decoded, Take take) {
+SCRIMP_DEVICE void encode(OfPart of_part, Format format, const balanced::BlockRows& rows,
+                          const Noise& noise, uint8_t* record, bool wants_decoded, Take take) {
+  const bool is_balanced = SCRIMP_IS(kKnown, format, Format::kBalanced);
+  const int bits = plane_count(format);
+  uint8_t* const trailer = record + bits * kPlaneBytes;
   const auto square = [](Vec v) { return v * v; };
   Tile x;
   TileSum sum;
@@ -43,7 +54,14 @@ SCRIMP_DEVICE void encode(OfPart of_part, int bits, const Noise& noise, uint8_t*
     squares = tile_sum(x, square);
   }
   const bool is_zero = squares < 1e-36f;
-  const uint32_t seed = noise.word() & 0xffffu;
+  const uint32_t mask = seed_mask(is_balanced);
+  uint32_t seed = noise.word() & mask;
+  Tile factors;
+  if (is_balanced) {
+    seed = balanced::level_rows(x, squares, factors, rows, trailer, quad_count(format), seed);
+  } else if (kKnown == kAnyFormat) {
+    fill(factors, 1.f);
+  }
 
   // Max's least-squares spacing of an even grid, in standard deviations.
   const float spacing = bits == 4 ? 0.3352f : bits == 2 ? 0.9957f : 1.5958f;
@@ -65,21 +83,36 @@ SCRIMP_DEVICE void encode(OfPart of_part, int bits, const Noise& noise, uint8_t*
   }
   const float overlap = products.total() * (bits == 1 ? 0.5f : 1.f);
   const float scale = is_zero ? 0.f : step / (spacing * spacing * overlap) * shrink;
-  const uint32_t rounded = (__builtin_bit_cast(uint32_t, scale) + 0x4000u) >> 15 << 16;
+  const uint32_t rounded = (2 * __builtin_bit_cast(uint32_t, scale) + (mask + 1) / 2) & ~mask;
   const uint32_t word = (is_finite(scale) ? rounded : 0xff800000u) | seed;
-  if (is_leader()) write(record + bits * kPlaneBytes, word);
+  if (is_leader()) write(trailer, word);
   if (!wants_decoded) return;
-  const auto finish = [&](Part i, Vec v) { take(i, flipped(v * -scale_in(word), flips[i])); };
+  const auto finish = [&](Part i, Vec v) {
+    if (kFamilyOf<kKnown> != Format::kRotated) v *= factors.part[i];
+    take(i, flipped(v * -scale_in(word, mask), flips[i]));
+  };
   if (kHasOnePlane<kKnown> || bits == 1) return hadamard_of_plane(signs, finish);
   hadamard_of_planes(record, bits, [&](Tile& unpacked) { unpacked = levels; }, finish);
 }
 
 // The transform of half-integers is exact, so every back end gets the same bits.
 template <Format kKnown, class Take>
-SCRIMP_DEVICE void decode(int bits, const uint8_t* record, Take take) {
-  const uint32_t word = read<uint32_t>(record + bits * kPlaneBytes);
+SCRIMP_DEVICE void decode(Format format, const balanced::BlockRows& rows, const uint8_t* record,
+                          Take take) {
+  const bool is_balanced = SCRIMP_IS(kKnown, format, Format::kBalanced);
+  const int bits = plane_count(format);
+  const uint8_t* const trailer = record + bits * kPlaneBytes;
+  const uint32_t word = read<uint32_t>(trailer), mask = seed_mask(is_balanced);
+  Tile scales;
+  if (is_balanced) {
+    balanced::load_factors(scales, rows, trailer, quad_count(format), scale_in(word, mask));
+  } else {
+    fill(scales, scale_in(word, mask));
+  }
   const auto finish = [&](Part i, Vec v) {
-    take(i, flipped(v * scale_in(word), flips_of(word & 0xffffu, i)));
+    const Vec scale =
+        kFamilyOf<kKnown> == Format::kRotated ? splat(scale_in(word, mask)) : scales.part[i];
+    take(i, flipped(v * scale, flips_of(word & mask, i)));
   };
   if (kHasOnePlane<kKnown> || bits == 1) return hadamard_of_plane(load_plane(record), finish);
   issue_loads();

@@ -2,6 +2,7 @@
 // kernel, and kAnyFormat in the general one.
 #pragma once
 
+#include "codecs/float8.h"
 #include "codecs/onebit.h"
 #include "codecs/qsgd.h"
 #include "codecs/rotated.h"
@@ -9,15 +10,33 @@
 
 namespace scrimp::SCRIMP_TARGET {
 
+#define SCRIMP_IS_ROTATED(kKnown, format) \
+  (SCRIMP_IS(kKnown, format, Format::kRotated) || SCRIMP_IS(kKnown, format, Format::kBalanced))
+
+// Whether a kernel may be given scales for its columns.
+template <Format kKnown>
+constexpr bool kMayHaveColumns = kKnown == kAnyFormat || kFamilyOf<kKnown> == Format::kBalanced;
+
 // Writes the packet for the parts of_part(i), whose padding must be zero. If wanted, it calls
 // take(i, part) with the negative of what the packet decodes to, which is cheaper to add.
-template <Format kKnown, class OfPart, class Take>
-SCRIMP_DEVICE void write_packet(OfPart of_part, Array packet, const Noise& noise, Block block,
-                                bool wants_decoded, Take take) {
+template <Format kKnown, bool kHasColumns, class OfPart, class Take>
+SCRIMP_DEVICE void write_packet(OfPart of_part, Array packet, const Rows& rows, const Noise& noise,
+                                Block block, bool wants_decoded, Take take) {
   uint8_t* const record = block_data(packet, block);
   const int size = width(packet.format);
-  if (SCRIMP_IS(kKnown, packet.format, Format::kRotated)) {
-    return rotated::encode<kKnown>(of_part, size, noise, record, wants_decoded, take);
+  if (SCRIMP_IS_ROTATED(kKnown, packet.format)) {
+    balanced::BlockRows in_block(rows, block);
+    if constexpr (kHasColumns) {
+      Tile inverses_copy, scales_copy;
+      Window inverses = balanced::open_columns(inverses_copy, rows, in_block.column(), true);
+      Window scales = balanced::open_columns(scales_copy, rows, in_block.column(), false);
+      return rotated::encode<kKnown>([&](Part i) { return of_part(i) * inverses[i]; },
+                                     packet.format, in_block, noise, record, wants_decoded,
+                                     [&](Part i, Vec v) { take(i, v * scales[i]); });
+    } else {
+      return rotated::encode<kKnown>(of_part, packet.format, in_block, noise, record, wants_decoded,
+                                     take);
+    }
   }
   Tile x, decoded;
   SCRIMP_FOR_PARTS (i) x.part[i] = of_part(i);
@@ -27,6 +46,7 @@ SCRIMP_DEVICE void write_packet(OfPart of_part, Array packet, const Noise& noise
       SCRIMP_FOR_PARTS (i) decoded.part[i] = means.decoded(x.part[i]);
       break;
     }
+    case Format::kFloat8: float8::encode(x, decoded, noise, record, block); break;
     case Format::kQsgd: qsgd::encode(x, decoded, size, noise, record); break;
     case Format::kTopK: topk::encode(x, decoded, size, record); break;
     default:
@@ -58,9 +78,10 @@ SCRIMP_DEVICE void encode_paper_tile(Input input, const Fetched& residual, Array
 // Encodes input(i), for each part i, plus a share of the residual. The residual keeps the rest, and
 // gains what the packet lost. A block with an inf or NaN decodes to one, so that the receiver sees
 // it, and leaves its residual as it was: one bad gradient would otherwise stay there for ever.
-template <Format kKnown, class Input>
+// Without kHasColumns it leaves out the columns' scales that `rows` may have.
+template <Format kKnown, bool kHasColumns, class Input>
 SCRIMP_DEVICE void encode_tile(Input input, const Fetched& residual, float share, Array packet,
-                               const Noise& noise) {
+                               const Rows& rows, const Noise& noise) {
   Block block = residual.block;
   const Format format = residual.array.format;
   // OneBit's common case is the paper's recipe.
@@ -82,10 +103,11 @@ SCRIMP_DEVICE void encode_tile(Input input, const Fetched& residual, float share
   Lookahead ahead(residual.array, block);
   // It stays zero unless an element is an inf or NaN.
   Vec probe = {};
-  write_packet<kKnown>(to_send, packet, noise, block, carries, [&](Part i, Vec minus_sent) {
-    ahead.fetch(i);
-    probe = add_exact_product(probe, owed.part[i] += minus_sent, splat(0.f));
-  });
+  write_packet<kKnown, kHasColumns>(
+      to_send, packet, rows, noise, block, carries, [&](Part i, Vec minus_sent) {
+        ahead.fetch(i);
+        probe = add_exact_product(probe, owed.part[i] += minus_sent, splat(0.f));
+      });
   if (!carries || !is_true_everywhere(probe == 0.f)) return;
   if (format != Format::kFloat32) {
     const uint32_t largest = tile_max([&](Part i) { return bits_of(magnitude(owed.part[i])); });
@@ -94,18 +116,21 @@ SCRIMP_DEVICE void encode_tile(Input input, const Fetched& residual, float share
   store_floats(owed, residual.array, block);
 }
 
-// Calls take(i, part) with the decoded block times `factor`.
+// Calls take(i, part) with the decoded block times `factor`. The columns are yet to be scaled.
 template <Format kKnown, class Take>
-SCRIMP_DEVICE void decode_tile(Array packet, Block block, float factor, Take take) {
+SCRIMP_DEVICE void decode_tile(Array packet, const balanced::BlockRows& rows, Block block,
+                               float factor, Take take) {
   const uint8_t* const record = block_data(packet, block);
   const int size = width(packet.format);
   if (SCRIMP_IS(kKnown, packet.format, Format::kOneBit))
     return onebit::decode(record, factor, take);
-  if (SCRIMP_IS(kKnown, packet.format, Format::kRotated)) {
-    return rotated::decode<kKnown>(size, record, [&](Part i, Vec v) { take(i, v * factor); });
+  if (SCRIMP_IS_ROTATED(kKnown, packet.format)) {
+    return rotated::decode<kKnown>(packet.format, rows, record,
+                                   [&](Part i, Vec v) { take(i, v * factor); });
   }
   Tile x;
   switch (family(packet.format)) {
+    case Format::kFloat8: float8::decode(x, record, block); break;
     case Format::kQsgd: qsgd::decode(x, size, record); break;
     case Format::kTopK: topk::decode(x, size, record); break;
     default: load_floats(x, packet, block);
@@ -128,19 +153,22 @@ SCRIMP_DEVICE void for_each_packet(const Packets& packets, Block block, Visit vi
 // Adds in rank order with no fused multiply-add, so every back end gets the same bits. Dividing
 // each term first keeps the mean of huge values finite. The padding is left undefined.
 template <Format kKnown>
-SCRIMP_DEVICE void decode_mean(const Window& mean, const Packets& packets, Block block) {
+SCRIMP_DEVICE void decode_mean(const Window& mean, const Packets& packets, const Rows& rows,
+                               Block block) {
+  balanced::BlockRows in_block(rows, block);
   const float share = 1.f / static_cast<float>(packets.count);
   // Adding to -0 changes nothing, not even the sign of a zero.
   SCRIMP_FOR_PARTS (i) mean.set(i, splat(-0.f));
   for_each_packet(packets, block, [&](Array packet) {
-    decode_tile<kKnown>(packet, block, share,
+    decode_tile<kKnown>(packet, in_block, block, share,
                         [&](Part i, Vec term) { mean.set(i, mean[i] + term); });
   });
+  if constexpr (kMayHaveColumns<kKnown>) balanced::scale_columns(mean, rows, block);
 }
 
 template <Format kKnown>
-SCRIMP_DEVICE void decode_mean(Tile& mean, const Packets& packets, Block block) {
-  decode_mean<kKnown>(Window(mean, Array{}, block), packets, block);
+SCRIMP_DEVICE void decode_mean(Tile& mean, const Packets& packets, const Rows& rows, Block block) {
+  decode_mean<kKnown>(Window(mean, Array{}, block), packets, rows, block);
 }
 
 }  // namespace scrimp::SCRIMP_TARGET

@@ -78,6 +78,42 @@ class TileSum {
   Vec sums_[kSums] = {};
 };
 
+SCRIMP_DEVICE float sum_between(const Tile& x, uint32_t begin, uint32_t end) {
+  constexpr int kRun = 16 / kLanes;
+  TileSum sum;
+  for (uint32_t run = begin / 16; 16 * run < end; ++run) {
+    SCRIMP_UNROLL
+    for (int place = 0; place < kRun; ++place) {
+      const int part = run * kRun + place;
+      sum.add({0, place}, element_numbers(part) - begin < end - begin ? x.part[part] : splat(0.f));
+    }
+  }
+  return sum.total();
+}
+
+// The four repeat through a vector, so that the higher bits of an index do not count.
+class FourFloats {
+ public:
+  template <class OfNumbers>
+  SCRIMP_DEVICE explicit FourFloats(OfNumbers of_numbers)
+      : values_(of_numbers(lane_numbers() & 3u)) {}
+
+  SCRIMP_DEVICE Vec operator[](Bits numbers) const {
+#if defined(__AVX512F__)
+    return _mm512_maskz_permutevar_ps(0xffff, values_, (__m512i)numbers);
+#elif defined(__AVX2__)
+    return _mm256_permutevar_ps(values_, (__m256i)numbers);
+#else
+    Vec picked;
+    for (int i = 0; i < kLanes; ++i) picked[i] = values_[numbers[i] & 3u];
+    return picked;
+#endif
+  }
+
+ private:
+  Vec values_;
+};
+
 SCRIMP_DEVICE uint32_t largest_lane(Bits x) {
   return across_lanes(x, [](Bits a, Bits b) { return larger(a, b); })[0];
 }

@@ -83,6 +83,26 @@ class TileSum {
   float sum_ = 0.f;
 };
 
+SCRIMP_DEVICE float sum_between(const Tile& x, uint32_t begin, uint32_t end) {
+  TileSum sum;
+  SCRIMP_FOR_PARTS (i) sum.add(i, element_numbers(i) - begin < end - begin ? x.part[i] : 0.f);
+  return sum.total();
+}
+
+// The first four lanes hold one each.
+class FourFloats {
+ public:
+  template <class OfNumbers>
+  SCRIMP_DEVICE explicit FourFloats(OfNumbers of_numbers) : own_(of_numbers(lane() & 3u)) {}
+
+  SCRIMP_DEVICE Vec operator[](Bits number) const {
+    return __shfl_sync(kAllLanes, own_, number & 3u);
+  }
+
+ private:
+  float own_;
+};
+
 SCRIMP_DEVICE bool is_true_everywhere(bool comparison) { return __all_sync(kAllLanes, comparison); }
 
 // The vote shows that the warp stays together. Without it, ptxas compiles every later shuffle

@@ -10,6 +10,8 @@
 //   add_exact_product(a, b, c)   a + b * c, where the product is exact, so fusing changes no bit
 //   is_leader()         true for one of the threads that share a tile
 //   TileSum             add(i, term) for each part in turn, then total(), in a fixed order
+//   sum_between(x, begin, end)   of a tile's elements in that range, in a fixed order
+//   FourFloats          made from of_numbers(n), for n from 0 to 3; [n] picks one by n's low bits
 //   largest_lane(x)     the largest of the integers in a Bits, over all the threads
 //   is_rare(condition)  marks a branch that is seldom taken, and on which all the threads agree
 //   is_true_everywhere  whether a comparison of Vecs holds in all lanes of all the threads

@@ -97,9 +97,14 @@ struct CommonCases<Step>
             WithoutMomentum<RuleId::kRmsprop, Format::kFloat32>, LionAtEachWidth<Format::kFloat32>,
             LionAtEachWidth<Format::kBFloat16>> {};
 
+template <Format kState>
+using RotatedAdam = OwnerStepCase<RuleCase<RuleId::kAdam, kState, kState>, rotated_format(1)>;
+
 template <>
 struct CommonCases<OwnerStep> : Cases<ForEachRuleAndWidth<OwnerStepCase, Format::kOneBit>,
-                                      ForEachRuleAndWidth<OwnerStepCase, rotated_format(1)>> {};
+                                      ForEachRuleAndWidth<OwnerStepCase, kWideBalanced>,
+                                      RotatedAdam<Format::kFloat32>, RotatedAdam<Format::kState8>> {
+};
 
 template <>
 struct CommonCases<SumSquares>
@@ -107,6 +112,7 @@ struct CommonCases<SumSquares>
 
 template <>
 struct CommonCases<MeanSquares>
-    : Cases<MeanSquaresCase<Format::kOneBit>, MeanSquaresCase<rotated_format(1)>> {};
+    : Cases<MeanSquaresCase<Format::kOneBit>, MeanSquaresCase<rotated_format(1)>,
+            MeanSquaresCase<kWideBalanced>> {};
 
 }  // namespace scrimp

@@ -77,6 +77,7 @@ struct OwnerStep {
   static constexpr int kChunkBlocks = 1, kJobsPerLaunch = 64;
   struct Job : RuleJob {
     Packets gradients;
+    Rows rows;  // The columns' scales are those of the gradients. The update has none.
     Array residual, update;
   };
   RuleId rule;
@@ -109,6 +110,7 @@ struct MeanSquares {
   static constexpr int kChunkBlocks = 16, kJobsPerLaunch = 64;
   struct Job {
     Packets packets;
+    Rows rows;
     double* chunk_sums;
     int64_t size;
   };

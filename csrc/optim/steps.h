@@ -129,7 +129,7 @@ SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job,
     const bool is_partial = chunk.blocks == Chunk::kPartial;
     Fetched residual = fetch_floats(is_partial ? Array{} : job.residual, block);
     Tile x;
-    decode_mean<Case::kPacket>(x, job.gradients, block);
+    decode_mean<Case::kPacket>(x, job.gradients, job.rows, block);
     if (decay != 0.f) {
       Tile copy;
       Window weights = open_floats(copy, fetch_floats(job.weights, block));
@@ -143,7 +143,8 @@ SCRIMP_DEVICE void run_chunk(const OwnerStep& kernel, const OwnerStep::Job& job,
     apply_rule<Case>(part, keep_update, kernel.rule, coefficients, state, noise);
     zero_padding(x, block);
     if (is_partial) residual = fetch_floats(job.residual, block);
-    encode_tile<Case::kPacket>(part, residual, kernel.share, job.update, noise.stream(4));
+    encode_tile<Case::kPacket, false>(part, residual, kernel.share, job.update, job.rows,
+                                      noise.stream(4));
   }
 }
 

@@ -46,10 +46,14 @@ SCRIMP_DEVICE void run_chunk(const MeanSquares& kernel, const MeanSquares::Job& 
     Block block = chunk.block(b);
     Tile earlier;
     fill(earlier, 0.f);
+    balanced::BlockRows rows(job.rows, block);
     for_each_packet(job.packets, block, [&](Array packet) {
       Tile terms;
-      decode_tile<Case::kPacket>(packet, block, share,
+      decode_tile<Case::kPacket>(packet, rows, block, share,
                                  [&](Part i, Vec term) { terms.part[i] = term; });
+      if constexpr (kMayHaveColumns<Case::kPacket>) {
+        balanced::scale_columns(Window(terms, Array{}, block), job.rows, block);
+      }
       zero_padding(terms, block);
       // (earlier + term)^2 - earlier^2, so that no large sums have to cancel.
       SCRIMP_FOR_PARTS (i) {

@@ -6,7 +6,7 @@ tensor's `start`. An optional list is left out by passing it empty.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ for _name in (
     "encode",
     "decode",
     "decode_add",
+    "column_squares",
     "step",
     "step_listed",
     "owner_step",
@@ -83,6 +84,36 @@ def block_count(size: int) -> int:
     return (size + BLOCK - 1) // BLOCK
 
 
+class Rows(NamedTuple):
+    """How each tensor's elements lie in their matrix. Only Balanced packets take this.
+
+    A table of `scales` has a row for the columns' scales and one for their inverses, each repeated
+    to `column_table_length`. An empty table stands for ones.
+    """
+
+    widths: Sequence[int] = ()
+    first_columns: Sequence[int] = ()
+    scales: Sequence[Tensor] = ()
+
+
+NO_ROWS = Rows()
+
+
+def column_table_length(width: int) -> int:
+    return (width + BLOCK + 2) // 4 * 4
+
+
+def column_squares(inputs: list[Tensor], widths: list[int], scales: list[Tensor]) -> Tensor:
+    """End to end, numbers in proportion to the mean square of each matrix's columns.
+
+    It reads the first 16 rows that are finite and not zero in each sixteenth of a matrix. Given a
+    table of `scales`, it weighs each row by the inverse of its squared norm under them.
+    """
+    squares = inputs[0].new_empty(sum(widths), dtype=torch.float32)
+    _call("column_squares", inputs, widths, scales, squares)
+    return squares
+
+
 @dataclass
 class EncodeCall:
     """packet = encode(input * scale + residual * share); the residual keeps what is not sent."""
@@ -95,6 +126,7 @@ class EncodeCall:
     seed: int = 0
     keys: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
+    rows: Rows = NO_ROWS
 
     def __post_init__(self) -> None:
         self.keys = self.keys or list(range(len(self.inputs)))
@@ -104,14 +136,15 @@ class EncodeCall:
 def encode(call: EncodeCall, codec: str) -> None:
     if call.inputs:
         tensors = call.inputs, call.residuals, call.packets
-        _call("encode", *tensors, codec, call.scale, call.share, call.seed, call.keys, call.starts)
+        settings = call.scale, call.share, call.seed, call.keys, call.starts
+        _call("encode", *tensors, codec, *settings, *call.rows)
         _mark_changed(call.residuals)
 
 
-def decode(packets: list[Tensor], outputs: list[Tensor], codec: str) -> None:
+def decode(packets: list[Tensor], outputs: list[Tensor], codec: str, rows: Rows = NO_ROWS) -> None:
     """output = the decoded packet, or the mean of a matrix with a packet in each row."""
     if outputs:
-        _call("decode", packets, outputs, codec)
+        _call("decode", packets, outputs, codec, *rows)
         _mark_changed(outputs)
 
 
@@ -125,6 +158,7 @@ def decode_add(
     step: int = 0,
     keys: list[int] | None = None,
     starts: list[int] | None = None,
+    rows: Rows = NO_ROWS,
 ) -> None:
     """weight = weight * keep + the decoded packet."""
     if weights:
@@ -139,6 +173,7 @@ def decode_add(
             step,
             keys or zeros,
             starts or zeros,
+            *rows,
         )
         _mark_changed(weights)
 
@@ -234,11 +269,12 @@ def owner_step(
     *,
     scale: float | Tensor = 1.0,
     share: float = 1.0,
+    rows: Rows = NO_ROWS,
 ) -> None:
     """Averages each matrix of packets, advances the state and encodes the update, in one pass.
 
     `scale` multiplies the mean, and may be a scalar on the device. The weights are only read, and
-    decoupled weight decay is left to `decode_add`.
+    decoupled weight decay is left to `decode_add`. The scales in `rows` are the gradients'.
     """
     if call.weights:
         arguments = call.arguments([float(value) for value in call.hyper])
@@ -254,6 +290,7 @@ def owner_step(
             1.0 if isinstance(scale, Tensor) else scale,
             share,
             scale.reciprocal() if isinstance(scale, Tensor) else None,
+            *rows,
         )
 
 
@@ -272,14 +309,19 @@ def sum_squares(inputs: list[Tensor], device: torch.device) -> Tensor:
 
 
 def mean_squares(
-    packets: list[Tensor], codec: str, sizes: list[int], *, cross_terms_only: bool
+    packets: list[Tensor],
+    codec: str,
+    sizes: list[int],
+    *,
+    cross_terms_only: bool,
+    rows: Rows = NO_ROWS,
 ) -> Tensor:
     """The float64 sum of squares of each matrix's mean, decoded but never stored.
 
     `cross_terms_only` leaves out each row's product with itself.
     """
     total = packets[0].new_empty((), dtype=torch.float64)
-    _call("mean_squares", packets, codec, sizes, cross_terms_only, total)
+    _call("mean_squares", packets, codec, sizes, cross_terms_only, total, *rows)
     return total
 
 

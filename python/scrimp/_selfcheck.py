@@ -65,6 +65,24 @@ def _other_codec(codec: str, most_error: float, device: torch.device) -> None:
     _assert_close(residual.norm().item(), 0.0, rtol=0, atol=most_error * x.norm().item())
 
 
+def _balanced(device: torch.device) -> None:
+    for width in (9, 64, 576):
+        x = (torch.randn(19, width) * torch.randn(19, 1).exp()).view(-1)
+        scales = torch.randn(width).exp()
+        repeated = scales[torch.arange(_ops.column_table_length(width)) % width]
+        tables = [torch.cat([repeated, 1 / repeated]).to(device)]
+        rows, given = _ops.Rows([width], [0], tables), (x * scales.repeat(19)).to(device)
+        residual, output = torch.zeros(2, len(x), device=device)
+        packet = reference.encode(-x, None, "balanced1", width).to(device)
+        _ops.encode(_ops.EncodeCall([given], [residual], [packet], rows=rows), "balanced1")
+        _ops.decode([packet], [output], "balanced1", rows)
+        decoded = reference.decode(packet.cpu(), len(x), "balanced1", width)
+        _assert_close([output, residual], [decoded * scales.repeat(19), given - output])
+        _assert_close((decoded - x).norm().item(), 0.0, rtol=0, atol=x.norm().item())
+        expected = reference.column_squares(given.cpu().view(19, -1), scales)
+        _assert_close(_ops.column_squares([given], [width], tables), expected)
+
+
 def _decode_add(device: torch.device) -> None:
     for dtype in _ops.FLOAT_TYPES:
         packet, expected = _packets(1)[0], _random(dtype)
@@ -191,6 +209,8 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "decode": partial(_decode, 1),
     "decode and average": partial(_decode, 3),
     "Rotated": partial(_other_codec, "rotated1", 0.8),
+    "Balanced": _balanced,
+    "Float8": partial(_other_codec, "float8", 0.1),
     "QSGD": partial(_other_codec, "qsgd4", 0.2),
     "TopK": partial(_other_codec, "topk64", 0.6),
     "decode and add": _decode_add,

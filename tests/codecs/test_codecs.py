@@ -5,14 +5,27 @@ import torch
 from torch.testing import assert_close
 
 from scrimp import reference
-from scrimp.codecs import QSGD, Exact, OneBit, Rotated, TopK
+from scrimp.codecs import QSGD, Balanced, Exact, Float8, OneBit, Rotated, TopK
+from scrimp.codecs._codec import row_width
 from tests.support.own_codec import Halves
 from tests.support.tensors import DTYPES, assert_equal
 
 pytestmark = pytest.mark.kernels
 codecs = pytest.mark.parametrize(
     "codec",
-    [OneBit(), Exact(), Rotated(1), Rotated(2), Rotated(4), QSGD(4), TopK(0.05), Halves()],
+    [
+        OneBit(),
+        Exact(),
+        Rotated(1),
+        Rotated(2),
+        Rotated(4),
+        Balanced(1),
+        Balanced(4),
+        Float8(),
+        QSGD(4),
+        TopK(0.05),
+        Halves(),
+    ],
     ids=repr,
 )
 
@@ -27,7 +40,9 @@ def test_nothing_is_lost_between_the_packet_and_the_residual(device, codec, dtyp
     if isinstance(codec, Halves):
         exact = packet.data.view(torch.float16).float().view(shape)
     else:
-        exact = reference.decode(packet.data, x.numel(), packet.format).view(shape)
+        exact = reference.decode(packet.data, x.numel(), packet.format, row_width(shape)).view(
+            shape
+        )
     assert_close(exact + residual, total)
     assert_equal(codec.decode(packet), exact.to(dtype))
     assert_equal(x, original)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from scrimp.codecs import Exact, OneBit, Rotated
+from scrimp.codecs import Balanced, Exact, OneBit, Rotated
 from scrimp.distributed import LowRank, compress
 from tests.distributed.helpers import Net, weights_of
 from tests.support import backends
@@ -15,7 +15,7 @@ from tests.support.own_codec import Halves
 from tests.support.ranks import on_ranks
 from tests.support.tensors import assert_equal
 
-CODECS = [Exact(), OneBit(), Rotated(), Halves(), LowRank(2)]
+CODECS = [Exact(), OneBit(), Rotated(), Balanced(), Halves(), LowRank(2)]
 WRAPPERS = [
     {},
     {"static_graph": True},

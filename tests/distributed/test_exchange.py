@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from scrimp.codecs import Exact, OneBit, Rotated
+from scrimp.codecs import Balanced, Exact, OneBit, Rotated
 from scrimp.distributed import LowRank, ShardedOptimizer, merge_state_dicts
 from scrimp.distributed._checkpoint import full_state, rank_state
 from scrimp.distributed._comm.mesh import Mesh
@@ -23,10 +23,12 @@ SHAPES = ((36, 45), (12,), (24, 30))
 KINDS = {
     "stripes": (StripedExchange, stripes, Route(Rotated(1), OneBit())),
     "whole tensors": (StripedExchange, whole_tensors, Route(Rotated(1), OneBit())),
+    "balanced": (StripedExchange, stripes, Route(Balanced(1), Balanced(2))),
+    "balanced reduce-scatter": (ReduceScatterExchange, fsdp_rows, Route(Balanced(1), Exact())),
     "low rank": (LowRankExchange, stripes, None),
     "reduce-scatter": (ReduceScatterExchange, fsdp_rows, Route(Rotated(1), Exact())),
 }
-VOTING = [kind for kind in KINDS if kind != "reduce-scatter"]
+VOTING = [kind for kind in KINDS if "reduce-scatter" not in kind]
 
 
 def values(step, rank):
@@ -118,7 +120,7 @@ def test_a_vote_that_fails_leaves_the_exchange_ready_for_the_next_step(kind):
     on_threads(run, 3)
 
 
-@pytest.mark.parametrize("kind", ["stripes", "low rank"])
+@pytest.mark.parametrize("kind", ["stripes", "balanced", "low rank"])
 def test_other_members_take_over_with_nothing_lost(kind):
     def first(comm):
         exchange = build(comm, kind)

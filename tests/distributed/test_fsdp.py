@@ -159,7 +159,8 @@ def counted_run(device):
     exchange = compress_fsdp(wide)
     before = exchange.stats()["bytes_sent"]
     wide(torch.ones(1, 1024)).sum().backward()
-    assert exchange.stats()["bytes_sent"] - before == 1024 * 512 / 2 * 36 / 256
+    # The first step also agrees on a byte for each column of each shard.
+    assert exchange.stats()["bytes_sent"] - before == 1024 * 512 / 2 * 36 / 256 + 2 * 1024
     assert exchange.stats()["compression_ratio"] == pytest.approx(1024 / 36)
 
 

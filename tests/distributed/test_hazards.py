@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from scrimp.codecs import QSGD, Exact, OneBit, Rotated
+from scrimp.codecs import QSGD, Balanced, Exact, Float8, OneBit, Rotated
 from scrimp.distributed import LowRank, Recipe, compress, compress_fsdp
 from tests.distributed.helpers import Net, new_params, sharded, train, weights_of
 from tests.support.own_codec import Halves
@@ -72,8 +72,11 @@ def near_the_limit(_, wrap, codec, scaler):
 @pytest.mark.parametrize(
     ("wrap", "codec"),
     [
-        *[("ddp", c) for c in (Exact(), Rotated(1), Recipe(Rotated(1), Exact()), LowRank(2))],
-        *[("fsdp", codec) for codec in (Rotated(1), OneBit())],
+        *[
+            ("ddp", c)
+            for c in (Exact(), Rotated(1), Balanced(), Recipe(Rotated(1), Exact()), LowRank(2))
+        ],
+        *[("fsdp", codec) for codec in (Rotated(1), Balanced(), OneBit())],
     ],
     ids=str,
 )
@@ -81,7 +84,9 @@ def test_fp16_gradients_near_the_limit_stay_finite(wrap, codec, scaler):
     on_ranks(near_the_limit, 2, wrap, codec, scaler)
 
 
-@pytest.mark.parametrize("codec", [Rotated(1), Rotated(4), QSGD(3), Halves()], ids=repr)
+@pytest.mark.parametrize(
+    "codec", [Rotated(1), Rotated(4), Balanced(), Float8(), QSGD(3), Halves()], ids=repr
+)
 def test_a_packet_of_finite_fp16_decodes_to_finite_fp16_and_an_inf_does_not(codec):
     x = 65504 * torch.randn(1024).sign().half()
     assert codec.decode(codec.encode(x)).isfinite().all()

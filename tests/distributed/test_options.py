@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from scrimp.codecs import QSGD, Exact, OneBit, Rotated, TopK
+from scrimp.codecs import QSGD, Balanced, Exact, OneBit, Rotated, TopK
 from scrimp.distributed import Recipe
 from tests.distributed.helpers import Net, gradients, new_params, sharded, train, weights_of
 from tests.support import backends
@@ -25,7 +25,16 @@ def conserving_run(device, codec):
 @pytest.mark.parametrize("backend", backends.parameters(backends.KINDS))
 @pytest.mark.parametrize(
     "codec",
-    [None, OneBit(), QSGD(3), TopK(0.1), Recipe(Halves(), Rotated(2)), Recipe(OneBit(), Halves())],
+    [
+        None,
+        OneBit(),
+        QSGD(3),
+        TopK(0.1),
+        Recipe(Halves(), Rotated(2)),
+        Recipe(OneBit(), Halves()),
+        Recipe(Halves(), Balanced(2)),
+        Recipe(Balanced(), Halves()),
+    ],
     ids=repr,
 )
 def test_what_was_applied_and_what_is_pending_add_up_to_exact_sgd(backend, codec):

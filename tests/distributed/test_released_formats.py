@@ -1,5 +1,6 @@
 """What users saved with format version 1 loads, and training goes on to the same bits."""
 
+import copy
 import pickle
 
 import pytest
@@ -9,12 +10,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from scrimp.distributed import merge_state_dicts
+from scrimp.distributed._recipe import DEFAULT
 from scrimp.integrations import _rank_files
 from tests.fixtures import make_exchanges_v1 as v1
 from tests.fixtures import make_meshes_v1 as meshes
 from tests.fixtures.make_v1 import continued
 from tests.support.ranks import on_ranks
-from tests.support.tensors import assert_equal
+from tests.support.tensors import assert_equal, assert_same_tree
 
 CASES = torch.load(v1.EXCHANGES, weights_only=True)
 MESHES = torch.load(meshes.MESHES, weights_only=True)
@@ -76,8 +78,28 @@ def test_a_trainers_rank_files_resume_at_both_world_sizes(same_ranks, other_rank
     assert_equal(other_ranks[0]["rank files"], CASES[v1.WITH_RANK_FILES]["from full"])
 
 
+def resume_under_todays_default(_, name):
+    case, rank = CASES[name], dist.get_rank()
+    old, new = v1.RUNS[name](case["weights"]), v1.RUNS[name](case["weights"], codec=DEFAULT)
+    for saved in (case["full"], case["parts"][rank]):
+        for run in (old, new):
+            run.saver.load_state_dict(copy.deepcopy(saved))
+        assert_same_tree(new.saver.full_state_dict(), old.saver.full_state_dict())
+    # The two codecs' errors differ, but are no larger than what they carry.
+    for ours, theirs in zip(new.last_steps()[-1], case["from parts"][-1], strict=True):
+        assert 0 < (ours - theirs).norm() < 2 * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    "name", ["32 bits", "4 bits", "bf16", "double_buffer", "compress", "compress_fsdp"]
+)
+def test_what_the_first_default_saved_loads_whole_under_todays(name):
+    on_ranks(resume_under_todays_default, v1.SAVED_RANKS, name)
+
+
 def resume_on_a_mesh(_):
     case = MESHES["ranks"][dist.get_rank()]
+    meshes.on_a_mesh(case["weights"], DEFAULT).saver.load_state_dict(copy.deepcopy(case["part"]))
     for form in ("part", "full"):
         assert_equal(meshes.resumed(case["weights"], case[form]), case[f"from {form}"])
 

@@ -10,13 +10,15 @@ import torch
 from scrimp import _C, _ops, reference
 from tests.ops.test_step_kernels import RULES, counters, new_call
 from tests.support import backends
-from tests.support.tensors import Arena, assert_same_bits
+from tests.support.tensors import Arena, assert_same_bits, scale_table
 
 pytestmark = pytest.mark.kernels
 
 FLOATS = (torch.float32, torch.bfloat16)
 WIDTHS = (32, 16, 8, 4)
-CODECS = ("onebit", "rotated1", "rotated2", "rotated4")
+CODECS = ("onebit", "rotated1", "rotated2", "rotated4", "balanced1")
+# Blocks of one row and of two, at many columns.
+WIDTH = 300
 # Whole blocks for more than one thread block and one chunk of a sum, and then a partial block.
 SIZE = 17 * 256 + 77
 GENERAL = -1
@@ -39,10 +41,19 @@ def values(dtype=torch.float32, *, finite=False):
     return x.to(dtype)
 
 
+def rows_for(codec, count, arena=None):
+    if codec != "balanced1":
+        return _ops.NO_ROWS
+    scales = [arena.put(scale_table(torch.randn(WIDTH).exp()))] * count if arena else []
+    return _ops.Rows([WIDTH] * count, [0] * count, scales)
+
+
 def packets_of(codec, ranks):
     rows = [torch.empty_like(reference.encode(torch.ones(SIZE), None, codec)) for _ in range(ranks)]
     with backends.baseline():
-        _ops.encode(_ops.EncodeCall([values() for _ in rows], [], rows), codec)
+        _ops.encode(
+            _ops.EncodeCall([values() for _ in rows], [], rows, rows=rows_for(codec, ranks)), codec
+        )
     return torch.stack(rows)
 
 
@@ -53,7 +64,7 @@ def packed(data, decoded):
 
 
 def packet_and_values(packet, codec):
-    return packed(packet, reference.decode(packet.cpu(), SIZE, codec))
+    return packed(packet, reference.decode(packet.cpu(), SIZE, codec, WIDTH))
 
 
 def state_of(call):
@@ -81,26 +92,44 @@ def owner_step(case, bits, codec, arena):
     for t, scale in ((1, 1.0), (2, 0.3)):
         received = [arena.put(packets_of(codec, 3))]
         arguments = call, received, codec, [t], [residual], [update], codec
-        _ops.owner_step(*arguments, scale=scale, share=share)
+        _ops.owner_step(*arguments, scale=scale, share=share, rows=rows_for(codec, 1, arena))
     return [residual, *packet_and_values(update, codec), *state_of(call)]
 
 
 def encode(codec, dtype, arena):
     x, residual, packet = map(arena.put, (values(dtype), values(), packets_of(codec, 1)[0]))
     share = 1.0 if codec == "onebit" else 0.25
-    _ops.encode(_ops.EncodeCall([x], [residual], [packet], 0.7, share, 5, [3], [512]), codec)
+    _ops.encode(
+        _ops.EncodeCall(
+            [x], [residual], [packet], 0.7, share, 5, [3], [512], rows_for(codec, 1, arena)
+        ),
+        codec,
+    )
     return [residual, *packet_and_values(packet, codec)]
 
 
 def decode(codec, dtype, arena):
     outputs = [arena.put(values(dtype)) for _ in range(2)]
-    _ops.decode([arena.put(packets_of(codec, ranks)) for ranks in (1, 3)], outputs, codec)
+    _ops.decode(
+        [arena.put(packets_of(codec, ranks)) for ranks in (1, 3)],
+        outputs,
+        codec,
+        rows_for(codec, 2, arena),
+    )
     return outputs
 
 
 def decode_add(codec, dtype, arena):
     weights, packets = arena.put(values(dtype)), arena.put(packets_of(codec, 2))
-    _ops.decode_add([packets], [weights], codec, keep=0.9, stochastic=True, step=2)
+    _ops.decode_add(
+        [packets],
+        [weights],
+        codec,
+        keep=0.9,
+        stochastic=True,
+        step=2,
+        rows=rows_for(codec, 1, arena),
+    )
     return [weights]
 
 
@@ -109,8 +138,14 @@ def sum_squares(dtype, arena):
 
 
 def mean_squares(codec, arena):
-    rows = torch.stack([reference.encode(values(finite=True), None, codec) for _ in range(3)])
-    return [_ops.mean_squares([arena.put(rows)], codec, [SIZE], cross_terms_only=True)]
+    rows = torch.stack(
+        [reference.encode(values(finite=True), None, codec, WIDTH) for _ in range(3)]
+    )
+    return [
+        _ops.mean_squares(
+            [arena.put(rows)], codec, [SIZE], cross_terms_only=True, rows=rows_for(codec, 1, arena)
+        )
+    ]
 
 
 def pack_mask(dtype, arena):
@@ -166,14 +201,20 @@ CASES = {
         *(partial(step, "lion", b, d) for d in FLOATS for b in WIDTHS),
     ],
     "owner_step": [
-        partial(owner_step, c, b, p) for p in CODECS[:2] for b in WIDTHS for c in WITH_MOMENTUM
+        *(
+            partial(owner_step, c, b, p)
+            for p in ("onebit", "balanced1")
+            for b in WIDTHS
+            for c in WITH_MOMENTUM
+        ),
+        *each(owner_step, ["adamw"], [32, 8], ["rotated1"]),
     ],
     **{
         op.__name__: [partial(op, codec, dtype) for dtype in FLOATS for codec in CODECS]
         for op in (encode, decode, decode_add)
     },
     "sum_squares": each(sum_squares, FLOATS),
-    "mean_squares": each(mean_squares, CODECS[:2]),
+    "mean_squares": each(mean_squares, ["onebit", "rotated1", "balanced1"]),
     "pack_mask": each(pack_mask, [*FLOATS, torch.bool]),
     "unpack_mask": each(unpack_mask, [*FLOATS, torch.bool]),
     "relu": each(relu, FLOATS),

@@ -1,4 +1,4 @@
-"""The Rotated, QSGD and TopK kernels."""
+"""The Rotated, QSGD, Float8 and TopK kernels."""
 
 import pytest
 import torch
@@ -6,12 +6,22 @@ from hypothesis import given, strategies
 from torch.testing import assert_close
 
 from scrimp import _ops, reference
-from scrimp.codecs import QSGD, OneBit, Rotated, TopK
+from scrimp.codecs import QSGD, Balanced, Float8, OneBit, Rotated, TopK
 from tests.support import backends
 from tests.support.tensors import DTYPES, Arena, assert_equal, assert_same_bits, awkward
 
 pytestmark = pytest.mark.kernels
-CODECS = [Rotated(1), Rotated(2), Rotated(4), QSGD(2), QSGD(4), QSGD(7), TopK(0.01), TopK(0.2)]
+CODECS = [
+    Rotated(1),
+    Rotated(2),
+    Rotated(4),
+    QSGD(2),
+    QSGD(4),
+    QSGD(7),
+    Float8(),
+    TopK(0.01),
+    TopK(0.2),
+]
 
 
 @given(codec=strategies.sampled_from(CODECS), x=awkward(), offset=strategies.integers(0, 5))
@@ -56,6 +66,25 @@ def test_qsgd_rounds_to_a_neighbouring_level(each_device, bits):
     assert ((levels - x / step).abs() < 1).all() and not levels[x == 0].any()
 
 
+def test_float8_rounds_to_a_neighbouring_level_whatever_the_other_elements(each_device):
+    x = torch.randn(1001).sign() * 2 ** (torch.rand(1001) * 30 - 40) * (torch.rand(1001) < 0.9)
+    decoded = Float8().decode(Float8().encode(x.to(each_device))).cpu()
+    gaps = 2 ** (x.abs().log2().floor() - 2)
+    below, above = (
+        round_(x / gaps).mul(gaps).nan_to_num(0) for round_ in (torch.floor, torch.ceil)
+    )
+    assert ((decoded == below) | (decoded == above)).all()
+    assert 0.4 < (decoded > x).float().mean() < 0.5
+
+
+def test_float8_keeps_what_is_not_finite_and_makes_nothing_so(each_device):
+    top = torch.finfo(torch.float32).max
+    x = torch.tensor([top, -top, torch.inf, -torch.inf, torch.nan], device=each_device)
+    decoded = Float8().decode(Float8().encode(x))
+    assert_equal(decoded.tolist()[:4], [1.75 * 2.0**127, -1.75 * 2.0**127, torch.inf, -torch.inf])
+    assert decoded[4].isnan()
+
+
 @given(x=awkward(), ratio=strategies.sampled_from([0.001, 0.01, 0.1, 1.0]))
 def test_topk_matches_the_reference(each_device, x, ratio):
     packet = TopK(ratio).encode(x.to(each_device))
@@ -64,7 +93,13 @@ def test_topk_matches_the_reference(each_device, x, ratio):
 
 @pytest.mark.parametrize(
     ("codec", "error"),
-    [(Rotated(1), 0.76), (Rotated(2), 0.37), (Rotated(4), 0.11), (QSGD(4), None)],
+    [
+        (Rotated(1), 0.76),
+        (Rotated(2), 0.37),
+        (Rotated(4), 0.11),
+        (QSGD(4), None),
+        (Float8(), 0.075),
+    ],
 )
 def test_the_mean_of_many_packets_is_the_input(device, codec, error):
     x, copies = torch.randn(256), 400
@@ -96,7 +131,7 @@ def test_only_a_share_of_the_residual_is_sent_and_the_rest_waits(each_device, dt
     assert_close(residual.cpu(), (x + before - decoded).to(dtype))
 
 
-@pytest.mark.parametrize("codec", ["rotated1", "qsgd4", "topk9"])
+@pytest.mark.parametrize("codec", ["rotated1", "qsgd4", "topk9", "float8"])
 def test_the_owners_step_reads_and_writes_them(each_device, codec):
     packets = torch.stack([reference.encode(torch.randn(700), None, codec) for _ in range(3)])
     weights, residual = torch.zeros(2, 700, device=each_device)
@@ -112,7 +147,14 @@ def test_the_owners_step_reads_and_writes_them(each_device, codec):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: Rotated(3), lambda: QSGD(1), lambda: QSGD(4.0), lambda: TopK(0), lambda: TopK(2)],
+    [
+        lambda: Rotated(3),
+        lambda: Balanced(3),
+        lambda: QSGD(1),
+        lambda: QSGD(4.0),
+        lambda: TopK(0),
+        lambda: TopK(2),
+    ],
 )
 def test_bad_settings_are_refused(build):
     with pytest.raises(ValueError, match=r"got (bits|ratio)=.*choose"):

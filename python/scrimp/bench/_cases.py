@@ -5,7 +5,13 @@ from functools import partial
 
 import torch
 
-from scrimp.bench import _activation_cases, _kernel_cases, _optimizer_cases, _owner_cases
+from scrimp.bench import (
+    _activation_cases,
+    _balanced_cases,
+    _kernel_cases,
+    _optimizer_cases,
+    _owner_cases,
+)
 from scrimp.bench._figures import Cells, doubt, failure, figure, ratios
 from scrimp.bench._stopwatch import Samples, Stopwatch
 from scrimp.bench.workload import Case, Contender
@@ -24,6 +30,7 @@ _ANY_DTYPE: dict[str, Case] = {
     "decode-add": partial(_kernel_cases.decode_add, OneBit()),
     "decode-add-rotated1": partial(_kernel_cases.decode_add, Rotated(1)),
     "norm": _kernel_cases.norm,
+    **_balanced_cases.CASES,
     **_optimizer_cases.CASES,
     **_owner_cases.CASES,
     **_activation_cases.CASES,

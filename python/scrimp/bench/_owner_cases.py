@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from scrimp import _ops, reference
+from scrimp.bench._balanced_cases import balanced_packets, reference_mean, scaled_rows
 from scrimp.bench._kernel_cases import RANKS, flat_tensors, packets_of, peers, rank_packets
 from scrimp.bench.workload import CHECKED, Case, Contender, total_bytes
-from scrimp.codecs import OneBit, Rotated
+from scrimp.codecs import Balanced, OneBit
 from scrimp.optim._state import convert_flat, is_packed
 
 _RECIPE_RANKS = 8
+_WIDTH = 576
 _DEFAULT_BUCKET = 1 << 22
 
 
@@ -48,12 +50,14 @@ def _one_bit(size: int, device: torch.device, dtype: torch.dtype) -> list[Conten
 def _default_recipe(
     bits: int, size: int, device: torch.device, dtype: torch.dtype
 ) -> list[Contender]:
-    """AdamW, with `Rotated(1)` both ways, on packets from eight ranks."""
+    """AdamW, with `Balanced(1)` both ways and rows of 576, on packets from eight ranks."""
     # A learning rate of 1 makes the update as large as the residual, so the check sees both.
-    hyper, step, codec = [1.0, 0.01, 1, 0, 0, 0.9, 0.999, 1e-8, 0], 1000, Rotated(1)
+    hyper, step, codec = [1.0, 0.01, 1, 0, 0, 0.9, 0.999, 1e-8, 0], 1000, Balanced(1)
     name = codec.packet_format(torch.float32)
-    gradients = rank_packets(codec, _RECIPE_RANKS, size, device)
     weights, residuals = flat_tensors(size, device, dtype), flat_tensors(size, device)
+    rows = scaled_rows(weights, _WIDTH)
+    by_rank = [balanced_packets(flat_tensors(size, device), rows) for _ in range(_RECIPE_RANKS)]
+    gradients = [torch.stack(packets) for packets in zip(*by_rank, strict=True)]
     means = [convert_flat(x, 32, bits, len(x), True) for x in flat_tensors(size, device)]
     squares = [convert_flat(x.abs() + 1, 32, bits, len(x), False) for x in residuals]
     updates, count = packets_of(codec, residuals), len(weights)
@@ -63,7 +67,7 @@ def _default_recipe(
     held = total_bytes(means, squares)
     ours = Contender(
         "scrimp",
-        partial(_ops.owner_step, *arguments, share=codec.residual_share),
+        partial(_ops.owner_step, *arguments, share=codec.residual_share, rows=rows),
         2 * (held + total_bytes(residuals)) + total_bytes(gradients, updates),
         held / size,
     )
@@ -77,14 +81,14 @@ def _default_recipe(
             else array.clone()
             for array, signed in ((means[i], True), (squares[i], False))
         ]
-        gradient = reference.decode_mean(gradients[i], length, name)
+        gradient = reference_mean(gradients[i], length, rows, i)
         reference.step("adam", hyper, update, gradient, [*moments, update[:0]], step)
         return update + residuals[i]
 
     expected = [owed(i) for i in range(min(count, CHECKED))]
     ours.run()
     for total, residual, update in zip(expected, residuals, updates, strict=False):
-        sent = reference.decode(update, len(total), name)
+        sent = reference.decode(update, len(total), name, _WIDTH)
         assert_close(sent + residual, total, rtol=1e-5, atol=1e-4)
     return [ours]
 

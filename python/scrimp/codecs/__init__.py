@@ -1,6 +1,6 @@
 """Codecs turn tensors into packets of bytes, and back."""
 
-from scrimp.codecs._builtin import QSGD, Exact, OneBit, Rotated, TopK
+from scrimp.codecs._builtin import QSGD, Balanced, Exact, Float8, OneBit, Rotated, TopK
 from scrimp.codecs._codec import Codec, Packet
 
-__all__ = ["QSGD", "Codec", "Exact", "OneBit", "Packet", "Rotated", "TopK"]
+__all__ = ["QSGD", "Balanced", "Codec", "Exact", "Float8", "OneBit", "Packet", "Rotated", "TopK"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scrimp import _ops
 from scrimp._ops import BLOCK, block_count
-from scrimp.codecs._codec import Codec
+from scrimp.codecs._codec import Codec, row_width
 
 _PLANE_BYTES = BLOCK // 8
 _FLOAT_FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -32,7 +32,7 @@ class KernelCodec(Codec):
     def decompress(self, data: Tensor, size: int) -> Tensor:
         """The `size` fp32 elements that the bytes in `data` stand for."""
         output = data.new_empty(size, dtype=torch.float32)
-        _ops.decode([data], [output], self.packet_format(torch.float32))
+        _ops.decode([data], [output], self.packet_format(torch.float32), self._rows_of([output]))
         return output
 
     def _write(self, call: _ops.EncodeCall) -> None:
@@ -100,6 +100,54 @@ class Rotated(KernelCodec):
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
         """32 bytes a block for each bit, and 4 more."""
         return block_count(size) * (self.bits * _PLANE_BYTES + 4)
+
+
+@dataclass(frozen=True)
+class Balanced(KernelCodec):
+    """`Rotated`, for matrices whose rows and columns differ in scale.
+
+    Each row's error is in proportion to that row, and a row of zeros decodes to zeros. Under
+    `scrimp.distributed` the ranks also agree on a scale for each column. It takes 1, 2 or 4 `bits`
+    an element, plus an eighth of a bit. Rows of fewer than 64 elements take more.
+    """
+
+    bits: int = 1
+    residual_share = _GRADUAL_SHARE
+    _has_rows = True
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or self.bits not in (1, 2, 4):
+            raise ValueError(f"Balanced got bits={self.bits!r}; choose 1, 2 or 4")
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        """`balanced` and the bits, such as `balanced1`, for every dtype."""
+        return f"balanced{self.bits}"
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """For a vector, or rows that are long enough: 32 bytes a block for each bit, and 4 more."""
+        return self._bytes_in_rows(size, dtype, row_width([size]))
+
+    def _bytes_in_rows(self, size: int, dtype: torch.dtype, width: int) -> int:
+        # The first word has the codes of four rows, and each further one those of eight.
+        most_rows = -((math.gcd(width, BLOCK) - BLOCK) // width) + 1
+        return block_count(size) * (self.bits * _PLANE_BYTES + 4 + (most_rows + 3) // 8 * 4)
+
+
+@dataclass(frozen=True)
+class Float8(KernelCodec):
+    """A byte an element: a float that is rounded at random, so that it is right on average.
+
+    Each element is off by under a quarter of itself, unless it is under 2^-31 of the largest in
+    its block. Then it decodes to zero.
+    """
+
+    def packet_format(self, dtype: torch.dtype) -> str:
+        """`float8`, for every dtype."""
+        return "float8"
+
+    def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """A byte an element, up to a multiple of 4, and 4 more for each block."""
+        return 4 * (block_count(size) + (size + 3) // 4)
 
 
 @dataclass(frozen=True)

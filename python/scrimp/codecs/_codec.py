@@ -12,6 +12,28 @@ from torch import Tensor
 from scrimp import _ops
 from scrimp._layout import Staging, require_supported
 
+# Rows this long cost no bytes, and rows of more than 2^20 would need large tables of scales.
+_GOOD_WIDTH, _WIDEST = 64, 1 << 20
+
+
+def matrix_width(shape: Sequence[int]) -> int | None:
+    """The length of a tensor's rows, or None for one that has to count as a vector.
+
+    A row is the fewest last dimensions that hold 64 elements, and never includes the first.
+    """
+    sizes, width = list(shape), 1
+    while sizes and sizes[0] == 1:
+        del sizes[0]
+    for size in reversed(sizes[1:]):
+        if width < _GOOD_WIDTH:
+            width *= size
+    return width if len(sizes) > 1 and 0 < width <= _WIDEST else None
+
+
+def row_width(shape: Sequence[int]) -> int:
+    """The same, with a vector cut into rows of 64."""
+    return matrix_width(shape) or _GOOD_WIDTH
+
 
 @dataclass(frozen=True, eq=False)
 class Packet:
@@ -41,6 +63,8 @@ class Codec(ABC):
     """Whether the packet depends on the key."""
     residual_share: ClassVar[float] = 1.0
     """How much of the residual `scrimp.distributed` sends in each step. The rest waits."""
+    _has_rows: ClassVar[bool] = False
+    """Whether its kernels need `_ops.Rows`."""
 
     @abstractmethod
     def packet_bytes(self, size: int, dtype: torch.dtype) -> int:
@@ -102,7 +126,10 @@ class Codec(ABC):
             inputs = [tensors[i].detach().contiguous() for i in members]
             own_residuals = [carried[i] for i in members] if carried else []
             data = [packets[i].data for i in members]
-            self._write(_ops.EncodeCall(inputs, own_residuals, data, seed=key, keys=members))
+            rows = self._rows_of(inputs)
+            self._write(
+                _ops.EncodeCall(inputs, own_residuals, data, seed=key, keys=members, rows=rows)
+            )
         staging.write_back()
         return packets
 
@@ -113,7 +140,8 @@ class Codec(ABC):
         _require_one_device([packet.data for packet in packets])
         outputs = [packet.data.new_empty(packet.shape, dtype=packet.dtype) for packet in packets]
         for dtype, members in _by_dtype(packets).items():
-            self._read([packets[i].data for i in members], [outputs[i] for i in members], dtype)
+            same = [outputs[i] for i in members]
+            self._read([packets[i].data for i in members], same, dtype, self._rows_of(same))
         return outputs
 
     def decode_mean(self, packets: Sequence[Packet]) -> Tensor:
@@ -126,7 +154,8 @@ class Codec(ABC):
         _require_one_device([packet.data for packet in packets])
         first = packets[0]
         mean = first.data.new_empty(first.shape, dtype=first.dtype)
-        self._read([torch.stack([packet.data for packet in packets])], [mean], first.dtype)
+        matrix = torch.stack([packet.data for packet in packets])
+        self._read([matrix], [mean], first.dtype, self._rows_of([mean]))
         return mean
 
     def decode_add(self, packet: Packet, weights: Tensor) -> None:
@@ -139,8 +168,17 @@ class Codec(ABC):
             )
         staging = Staging()
         data, name = self._for_kernels([packet.data], [weights.numel()], packet.dtype)
-        _ops.decode_add(data, [staging.writable(weights)], name)
+        _ops.decode_add(data, [staging.writable(weights)], name, rows=self._rows_of([weights]))
         staging.write_back()
+
+    def _rows_of(self, tensors: Sequence[Tensor]) -> _ops.Rows:
+        if not self._has_rows:
+            return _ops.NO_ROWS
+        return _ops.Rows([row_width(tensor.shape) for tensor in tensors], [0] * len(tensors))
+
+    def _bytes_in_rows(self, size: int, dtype: torch.dtype, width: int) -> int:
+        """`packet_bytes`, for elements that lie in rows of `width`."""
+        return self.packet_bytes(size, dtype)
 
     def _write(self, call: _ops.EncodeCall) -> None:
         """Fills in packets for inputs of one dtype."""
@@ -170,18 +208,22 @@ class Codec(ABC):
             readable.append(torch.stack(decoded).float().view(torch.uint8))
         return readable, "float32"
 
-    def _read(self, packets: list[Tensor], outputs: list[Tensor], dtype: torch.dtype) -> None:
+    def _read(
+        self, packets: list[Tensor], outputs: list[Tensor], dtype: torch.dtype, rows: _ops.Rows
+    ) -> None:
         """Decodes packets that were made from `dtype`, taking the mean of a matrix's rows."""
         readable, name = self._for_kernels(packets, [output.numel() for output in outputs], dtype)
         if self.lossless or not outputs or outputs[0].dtype != torch.float16:
-            return _ops.decode(readable, outputs, name)
-        for packet, output in zip(readable, outputs, strict=True):
-            _ops.decode([packet], [wide := torch.empty_like(output, dtype=torch.float32)], name)
+            return _ops.decode(readable, outputs, name, rows)
+        for i, (packet, output) in enumerate(zip(readable, outputs, strict=True)):
+            wide = torch.empty_like(output, dtype=torch.float32)
+            _ops.decode([packet], [wide], name, _ops.Rows(*(each[i : i + 1] for each in rows)))
             output.copy_(saturated(wide))
         return None
 
     def _empty_packet(self, x: Tensor) -> Packet:
-        data = x.new_empty(self.packet_bytes(x.numel(), x.dtype), dtype=torch.uint8)
+        length = self._bytes_in_rows(x.numel(), x.dtype, row_width(x.shape))
+        data = x.new_empty(length, dtype=torch.uint8)
         return Packet(data, tuple(x.shape), x.dtype, self.packet_format(x.dtype))
 
     def _check_packet(self, packet: Packet) -> None:
@@ -194,7 +236,9 @@ class Codec(ABC):
                 f"{self} reads '{self.packet_format(packet.dtype)}' packets, but this one is "
                 f"'{packet.format}'; decode it with the codec that made it"
             )
-        expected = self.packet_bytes(math.prod(packet.shape), packet.dtype)
+        expected = self._bytes_in_rows(
+            math.prod(packet.shape), packet.dtype, row_width(packet.shape)
+        )
         if packet.data.shape != (expected,):
             raise ValueError(
                 f"a packet for shape {packet.shape} has {expected} bytes, but this one's data has "

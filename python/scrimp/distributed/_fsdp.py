@@ -1,5 +1,6 @@
 """Compresses the gradient traffic of a model that FSDP2 shards, for any optimizer."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -17,6 +18,7 @@ from scrimp.codecs import Codec, Exact
 from scrimp.distributed import _checks, _registry
 from scrimp.distributed._checkpoint.spec import FORMAT_VERSION, Counts, part_name, refusing_damage
 from scrimp.distributed._comm.mesh import Mesh, ProcessGroupCommunicator
+from scrimp.distributed._exchange.columns import ColumnScales
 from scrimp.distributed._exchange.partition import fsdp_rows
 from scrimp.distributed._exchange.reduce_scatter import ReduceScatterExchange
 from scrimp.distributed._exchange.table import ParamState, ShardTable
@@ -127,7 +129,8 @@ def _new_entry(number: int, source: FsdpParameter, recipe: Recipe, ranks: int) -
             "float16"
         )
     route = Route(route_for(param, recipe).up, Exact())
-    return ParamState(number, param, route, size=ranks * source.shard_shape.numel())
+    rows, *rest = source.shard_shape
+    return ParamState(number, param, route, stacked=(ranks * rows, *rest))
 
 
 class _Unit:
@@ -229,7 +232,10 @@ class ShardExchange:
 
     def state_dict(self) -> StateDict:
         """This rank's part: its residuals. It never communicates."""
-        return {self._name: self._saved(lambda _, rows: rows)}
+        saved = self._saved(lambda _, rows: rows)
+        # A key of their own would stop distributed checkpoint from loading older checkpoints.
+        saved["steps"].append(json.dumps([each.table.columns.saved() for each in self._exchanges]))
+        return {self._name: saved}
 
     def full_state_dict(self) -> StateDict:
         """The mean of the ranks' residuals, for any world size. Every rank must call it."""
@@ -262,18 +268,35 @@ class ShardExchange:
         }
         found = {number: tuple(value.shape) for number, value in residuals.items()}
         misfits = [number for number in found if found[number] != shapes.get(number)][:4]
-        if misfits or len(saved["steps"]) != len(tables):
+        steps, scales = list(saved["steps"]), [{} for _ in tables]
+        if steps and isinstance(steps[-1], str):
+            scales = json.loads(steps.pop())
+        if misfits or not len(steps) == len(scales) == len(tables):
             raise ValueError(
-                f"the checkpoint has {len(saved['steps'])} modules and residuals of shapes "
+                f"the checkpoint has {len(steps)} modules and residuals of shapes "
                 f"{[found[n] for n in misfits]}, but these settings need {len(tables)} and "
                 f"{[shapes.get(n) for n in misfits]}; load it with the model and settings that "
                 "saved it"
             )
-        counts = [Counts.read({"steps": steps}) for steps in saved["steps"]]
-        for exchange, table, count in zip(self._exchanges, tables, counts, strict=True):
+        restored = [
+            (
+                Counts.read({"steps": count}),
+                ColumnScales.restored(own, each.shard_widths(), each.table.device),
+            )
+            for each, count, own in zip(self._exchanges, steps, scales, strict=True)
+        ]
+        for exchange, table, (count, columns) in zip(
+            self._exchanges, tables, restored, strict=True
+        ):
             new = replace(table)
+            new.columns = columns
             new.place(
-                [[ParamState(n, e.param, e.route, size=e.size) for n, e in table.params.items()]]
+                [
+                    [
+                        ParamState(n, e.param, e.route, stacked=e.stacked)
+                        for n, e in table.params.items()
+                    ]
+                ]
             )
             for number, entry in new.params.items():
                 if str(number) in residuals or table.params[number].state:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from scrimp.codecs import Codec, Exact, Rotated
+from scrimp.codecs import Balanced, Codec, Exact, Float8, Rotated
 from scrimp.codecs._codec import require_codec
 
 # Longer vectors are flattened matrices, and must be compressed as those are.
@@ -16,6 +16,13 @@ class Route:
     up: Codec
     down: Codec
 
+    def __str__(self) -> str:
+        return f"{self.up} and {self.down}"
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.up._has_rows or self.down._has_rows
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -25,7 +32,8 @@ class Recipe:
         up: for gradients, on their way to their owner.
         down: for what the owner sends back: the update, or under `compress` the mean gradient.
         vectors: both ways for biases and gains, which are few and matter much: parameters with
-            fewer than two dimensions and at most 16,384 elements.
+            fewer than two dimensions and at most 16,384 elements. If `up` is `Balanced`, a
+            matrix with a single row or column counts too.
     """
 
     up: Codec
@@ -38,7 +46,9 @@ class Recipe:
 
 
 UNCOMPRESSED = Route(Exact(), Exact())
-DEFAULT = Recipe(Rotated(1), Rotated(1), vectors=Rotated(4))
+DEFAULT = Recipe(Balanced(1), Balanced(1), vectors=Float8())
+# The first release's default. What was saved under it loads under today's.
+_FIRST_DEFAULT = Recipe(Rotated(1), Rotated(1), vectors=Rotated(4))
 
 
 def as_recipe(codec: Codec | Recipe) -> Recipe:
@@ -46,6 +56,13 @@ def as_recipe(codec: Codec | Recipe) -> Recipe:
 
 
 def route_for(param: Tensor, recipe: Recipe) -> Route:
-    if recipe.vectors is not None and param.dim() < 2 and param.numel() <= _LONGEST_VECTOR:
+    is_vector = param.dim() < 2 or (recipe.up._has_rows and param.numel() in param.shape)
+    if recipe.vectors is not None and is_vector and param.numel() <= _LONGEST_VECTOR:
         return Route(recipe.vectors, recipe.vectors)
     return Route(recipe.up, recipe.down)
+
+
+def continues(route: Route, saved: str, param: Tensor) -> bool:
+    """Whether a parameter with this route can take on what was saved under the named one."""
+    is_default = route == route_for(param, DEFAULT)
+    return saved == str(route) or (is_default and saved == str(route_for(param, _FIRST_DEFAULT)))

@@ -7,6 +7,7 @@ from scrimp.reference._activations import (
     unpack_codes,
     unpack_mask,
 )
+from scrimp.reference._balanced import column_squares, encode_balanced
 from scrimp.reference._blocks import encode_rotated
 from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
 from scrimp.reference._optim import (
@@ -20,11 +21,13 @@ from scrimp.reference._optim import (
 
 __all__ = [
     "activation_levels",
+    "column_squares",
     "decode",
     "decode_add",
     "decode_mean",
     "dequantize",
     "encode",
+    "encode_balanced",
     "encode_rotated",
     "mean_squares",
     "owner_step",

@@ -1,9 +1,11 @@
 """Packets are flat uint8 tensors, and `codec` names their format: "onebit", "rotated1", "qsgd4",
-"topk3", "float32" and so on. The random formats draw on torch's generator, and take no key."""
+"topk3", "float32" and so on. The random formats draw on torch's generator, and take no key.
+Only "balanced1" and its kin read `width`, the length of a row. Column scales are the caller's."""
 
 import torch
 from torch import Tensor
 
+from scrimp.reference import _balanced
 from scrimp.reference._blocks import DECODERS as _DECODERS
 from scrimp.reference._blocks import ENCODERS as _ENCODERS
 
@@ -40,7 +42,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     return is_high, torch.stack([low, high], 1)
 
 
-def encode(x: Tensor, residual: Tensor | None, codec: str) -> Tensor:
+def encode(x: Tensor, residual: Tensor | None, codec: str, width: int = 64) -> Tensor:
     """The packet for `x + residual`. What it loses is left in `residual`."""
     total = (x.float() if residual is None else x.float() + residual).reshape(-1)
     if codec == "onebit":
@@ -48,6 +50,12 @@ def encode(x: Tensor, residual: Tensor | None, codec: str) -> Tensor:
         bits = is_high.view(-1, _SIGN_BYTES, 8).to(torch.uint8) << _bit_numbers(x)
         packet = torch.cat([bits.sum(2, dtype=torch.uint8), means.view(torch.uint8)], 1).view(-1)
         decoded = torch.where(is_high, means[:, 1:], means[:, :1]).view(-1)[: x.numel()]
+    elif codec == "float8":
+        packet = _balanced.encode_float8(total)
+        decoded = decode(packet, x.numel(), codec)
+    elif _family(codec) == "balanced":
+        packet = _balanced.encode_balanced(total, _width(codec), width).view(-1)
+        decoded = decode(packet, x.numel(), codec, width)
     elif _family(codec) in _ENCODERS:
         packet = _ENCODERS[_family(codec)](_blocks(total), _width(codec)).view(-1)
         decoded = decode(packet, x.numel(), codec)
@@ -59,8 +67,12 @@ def encode(x: Tensor, residual: Tensor | None, codec: str) -> Tensor:
     return packet
 
 
-def decode(packet: Tensor, size: int, codec: str) -> Tensor:
+def decode(packet: Tensor, size: int, codec: str, width: int = 64, first_column: int = 0) -> Tensor:
     """The `size` fp32 elements of a packet."""
+    if codec == "float8":
+        return _balanced.decode_float8(packet, size)
+    if _family(codec) == "balanced":
+        return _balanced.decode_balanced(packet, size, _width(codec), width, first_column)
     if _family(codec) in _DECODERS:
         return _DECODERS[_family(codec)](packet, _width(codec)).view(-1)[:size]
     if codec != "onebit":
@@ -71,16 +83,18 @@ def decode(packet: Tensor, size: int, codec: str) -> Tensor:
     return torch.where(is_high, means[:, 1:], means[:, :1]).view(-1)[:size]
 
 
-def decode_mean(packets: Tensor, size: int, codec: str) -> Tensor:
+def decode_mean(packets: Tensor, size: int, codec: str, width: int = 64) -> Tensor:
     """The mean of a matrix with a packet in each row: the sum, in order, of each row's share."""
     share = torch.tensor(1.0) / len(packets)
-    mean = decode(packets[0], size, codec) * share
+    mean = decode(packets[0], size, codec, width) * share
     for packet in packets[1:]:
-        mean += decode(packet, size, codec) * share
+        mean += decode(packet, size, codec, width) * share
     return mean
 
 
-def decode_add(packet: Tensor, weights: Tensor, codec: str, keep: float = 1.0) -> None:
+def decode_add(
+    packet: Tensor, weights: Tensor, codec: str, keep: float = 1.0, width: int = 64
+) -> None:
     """weights = weights * keep + the decoded packet, rounded to nearest."""
-    update = decode(packet, weights.numel(), codec).view(weights.shape)
+    update = decode(packet, weights.numel(), codec, width).view(weights.shape)
     weights.copy_(weights.float() * keep + update)

@@ -21,7 +21,9 @@ from scrimp.distributed._checkpoint.spec import (
     read_record,
     record_text,
 )
+from scrimp.distributed._exchange.columns import ColumnScales
 from scrimp.distributed._exchange.table import ParamState, ShardTable
+from scrimp.distributed._recipe import continues
 from scrimp.optim import _shards
 from scrimp.optim._checkpoint import StateDict, by_number
 from scrimp.optim._rule import Group
@@ -47,6 +49,7 @@ def save(
         "bucket_size": table.bucket_size,
         "placements": table.placements,
         "params": {entry.number: _describe(entry) for entry in entries},
+        "column_scales": table.columns.saved(),
     }
     if table.place_in_mesh:
         record["place_in_mesh"] = table.place_in_mesh
@@ -98,7 +101,7 @@ def _describe(entry: ParamState) -> dict[str, Any]:
         "shape": list(entry.shape),
         "order": list(entry.order),
         "complex": entry.param.is_complex(),
-        "codecs": f"{entry.route.up} and {entry.route.down}",
+        "codecs": str(entry.route),
     }
 
 
@@ -129,11 +132,16 @@ def _table_of_record(
         table.place([list(map(new_entry, same)) for same in placement])
     for number, entry in table.params.items():
         for key, value in _describe(entry).items():
-            if (theirs := record["params"][number][key]) != value:
+            theirs = record["params"][number][key]
+            if not (
+                continues(entry.route, theirs, entry.param) if key == "codecs" else theirs == value
+            ):
                 raise ValueError(
                     f"the checkpoint's parameter {number} has {key} {theirs}, but ours has "
                     f"{value}; load it with the model and settings that saved it"
                 )
+    widths = {number: entry.row_width for number, entry in table.params.items()}
+    table.columns = ColumnScales.restored(record.get("column_scales", {}), widths, table.device)
     return table
 
 

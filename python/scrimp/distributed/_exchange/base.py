@@ -124,7 +124,7 @@ class Exchange(ABC):
         try:
             used, is_finite, values = agree(
                 self.mesh.comms,
-                [*facts, self.table.description],
+                [*facts, self.table.description, self.table.columns.description],
                 error,
                 bytes(map(self._submitted.__contains__, range(count))),
                 common_facts=[*common_facts, f"taken {self.counts.steps} steps"],

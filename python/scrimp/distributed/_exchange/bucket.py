@@ -10,8 +10,9 @@ from scrimp import _ops
 from scrimp.codecs import Codec
 from scrimp.codecs._codec import saturated
 from scrimp.distributed._comm.communicator import Communicator
+from scrimp.distributed._exchange.columns import ColumnScales
 from scrimp.distributed._exchange.partition import Piece, pack
-from scrimp.distributed._exchange.table import ParamState
+from scrimp.distributed._exchange.table import ParamState, ShardTable
 from scrimp.distributed._recipe import Route
 
 Row = tuple[Piece, ParamState, Tensor]
@@ -25,8 +26,11 @@ class PacketBatch:
     users may replace at any time, and looks those up for each call.
     """
 
-    def __init__(self, rows: list[Row], codec: Codec, dtype: torch.dtype) -> None:
-        """`dtype` is what the packets are made from."""
+    def __init__(
+        self, rows: list[Row], codec: Codec, dtype: torch.dtype, columns: ColumnScales | None = None
+    ) -> None:
+        """`dtype` is what the packets are made from, after division by any `columns`."""
+        self._columns, self._columns_version, self._in_matrices = columns, -1, _ops.NO_ROWS
         self.rows, self.codec, self.dtype, self.group = rows, codec, dtype, rows[0][1].group
         self.pieces, self.entries, self.packets = map(list, zip(*rows, strict=True))
         self.keys: list[int] = [piece.param for piece in self.pieces]
@@ -36,13 +40,27 @@ class PacketBatch:
         # Most pieces are whole arrays, and a view of one would cost more than its kernel does.
         self._parts = [(i, p.span) for i, (p, e, _) in enumerate(rows) if p.size < e.size]
         self._owned_parts = [(i, p) for i, (p, e, _) in enumerate(rows) if p.size < e.owned]
+        if codec._has_rows:
+            widths = [entry.row_width for entry in self.entries]
+            first_columns = [start % w for start, w in zip(self.starts, widths, strict=True)]
+            self._in_matrices = _ops.Rows(widths, first_columns)
+
+    def in_matrices(self) -> _ops.Rows:
+        """Where the pieces lie in their matrices, and the columns' scales as they now stand."""
+        columns = self._columns
+        if columns and self.codec._has_rows and self._columns_version != columns.version:
+            ones = self.packets[0].new_empty(0, dtype=torch.float32)
+            scales = [columns.tables.get(number, ones) for number in self.keys]
+            self._in_matrices = self._in_matrices._replace(scales=scales)
+            self._columns_version = columns.version
+        return self._in_matrices
 
     def only(self, numbers: Set[int]) -> "list[PacketBatch]":
         """The batch of these parameters' packets, if it has any."""
         if self._numbers <= numbers:
             return [self]
         rows = [row for row in self.rows if row[0].param in numbers]
-        return [PacketBatch(rows, self.codec, self.dtype)] if rows else []
+        return [PacketBatch(rows, self.codec, self.dtype, self._columns)] if rows else []
 
     def cut(self, arrays: Mapping[int, Any]) -> list[Tensor]:
         """Each piece's elements, from contiguous tensors that cover whole parameters."""
@@ -66,7 +84,14 @@ class PacketBatch:
     def encode(
         self, inputs: list[Tensor], residuals: list[Tensor], seed: int, scale: float = 1.0
     ) -> None:
-        settings = scale, self.codec.residual_share, seed, self.keys, self.starts
+        settings = (
+            scale,
+            self.codec.residual_share,
+            seed,
+            self.keys,
+            self.starts,
+            self.in_matrices(),
+        )
         self.codec._write(_ops.EncodeCall(inputs, residuals, self.packets, *settings))
 
     def for_kernels(self) -> tuple[list[Tensor], str]:
@@ -82,22 +107,26 @@ class PacketBatch:
         # A lossy codec saturates by itself, but a lossless one may be passing on an estimate.
         may_overflow = saturates and self.codec.lossless
         if outputs and (factor != 1 or (may_overflow and outputs[0].dtype == torch.float16)):
-            # In fp32, since an fp16 gradient may be too small for its dtype without its scale.
             for output, mean in zip(outputs, self.decode(), strict=True):
-                if saturates and output.dtype == torch.float16:
-                    output.copy_(saturated(mean.mul_(factor)))
-                else:
-                    torch.mul(mean, factor, out=output)
+                scale_into(output, mean, factor, saturates=saturates)
             return outputs
         new = self.packets[0].new_empty
         outputs = outputs or [new(size, dtype=torch.float32) for size in self.sizes]
-        self.codec._read(self.packets, outputs, self.dtype)
+        self.codec._read(self.packets, outputs, self.dtype, self.in_matrices())
         return outputs
 
     def _cut(self, arrays: list[Tensor]) -> list[Tensor]:
         for i, span in self._parts:
             arrays[i] = arrays[i].view(-1)[span]
         return arrays
+
+
+def scale_into(output: Tensor, mean: Tensor, factor: float, *, saturates: bool) -> None:
+    """`mean` is fp32, since an fp16 gradient may be too small for its dtype without its scale."""
+    if saturates and output.dtype == torch.float16:
+        output.copy_(saturated(mean.mul_(factor)))
+    else:
+        torch.mul(mean, factor, out=output)
 
 
 class Bucket:
@@ -110,20 +139,22 @@ class Bucket:
     def __init__(
         self,
         pieces: list[Piece],
-        entries: Mapping[int, ParamState],
+        table: ShardTable,
         routes: Mapping[int, Route],
         comm: Communicator,
+        returns_mean: bool,
     ) -> None:
-        self._comm, self._work = comm, None
+        """With `returns_mean`, what comes down has the same columns' scales as what went up."""
+        self._comm, self._work, entries = comm, None, table.params
         self.routes = {piece.param: routes[piece.param] for piece in pieces}
         self._kinds = {number: _kind(entries[number], routes) for number in self.routes}
-        up, up_bytes = pack(
-            pieces, lambda p: routes[p.param].up.packet_bytes(p.size, entries[p.param].dtype)
-        )
+
+        def length(codec: Codec, piece: Piece, dtype: torch.dtype) -> int:
+            return codec._bytes_in_rows(piece.size, dtype, entries[piece.param].row_width)
+
+        up, up_bytes = pack(pieces, lambda p: length(routes[p.param].up, p, entries[p.param].dtype))
         # What comes down is fp32 whatever the weights are, so that small updates survive.
-        down, down_bytes = pack(
-            pieces, lambda p: routes[p.param].down.packet_bytes(p.size, torch.float32)
-        )
+        down, down_bytes = pack(pieces, lambda p: length(routes[p.param].down, p, torch.float32))
         ranks, device = comm.size, entries[pieces[0].param].param.device
         self.packet_bytes = ranks * (up_bytes + down_bytes)
         self.plain_bytes = 2 * sum(p.size * entries[p.param].dtype.itemsize for p in pieces)
@@ -147,9 +178,11 @@ class Bucket:
                 rows.setdefault(self._kinds[p.param], []).append((p, entries[p.param], packet(p)))
             ways = ((same, same[0][1].dtype, routes[same[0][0].param]) for same in rows.values())
             return [
-                PacketBatch(same, route.up, dtype)
+                PacketBatch(same, route.up, dtype, table.columns)
                 if is_up
-                else PacketBatch(same, route.down, torch.float32)
+                else PacketBatch(
+                    same, route.down, torch.float32, table.columns if returns_mean else None
+                )
                 for same, dtype, route in ways
             ]
 

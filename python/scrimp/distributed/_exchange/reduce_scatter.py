@@ -1,21 +1,24 @@
 """The first stage of an exchange alone: packets go to each row's owner, which keeps their mean."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from scrimp import _ops
-from scrimp.codecs import Exact
+from scrimp.codecs import Codec, Exact
 from scrimp.distributed._exchange.base import Exchange
-from scrimp.distributed._exchange.bucket import PacketBatch
+from scrimp.distributed._exchange.bucket import scale_into
 from scrimp.distributed._exchange.partition import pack
+from scrimp.distributed._exchange.table import ParamState
 
 
 class ReduceScatterExchange(Exchange):
     """For a table that `fsdp_rows` partitions. It keeps no buffers between steps.
 
     A tensor is a matrix with a contiguous row for each rank, and its output is this rank's row.
+    Each row is a shard with column scales of its own, since FSDP may have cut across the columns.
     Every rank must submit for the same parameters. There is no vote, since the host would wait for
     the device in each module's backward. An inf or NaN goes to its output, and never to a residual.
     """
@@ -35,8 +38,13 @@ class ReduceScatterExchange(Exchange):
         codecs = {n: entries[n].route.up if self._is_warm else Exact() for n in used}
         own = [piece for number in used for piece in entries[number].pieces]
         places, length = pack(
-            own, lambda p: codecs[p.param].packet_bytes(p.size, outputs[p.param].dtype)
+            own,
+            lambda p: codecs[p.param]._bytes_in_rows(
+                p.size, outputs[p.param].dtype, entries[p.param].row_width
+            ),
         )
+        if self._is_warm:
+            self._agree_on_columns(rows)
         sent = torch.zeros(comm.size, length, dtype=torch.uint8, device=self.table.device)
         # Exact packets stay scaled, since they keep their dtype, which may be fp16.
         scales = {number: 1.0 if codec.lossless else scale for number, codec in codecs.items()}
@@ -51,7 +59,8 @@ class ReduceScatterExchange(Exchange):
             seed, keys = self.counts.steps * comm.size + comm.rank, [piece.param] * comm.size
             share, packets = codec.residual_share, list(sent[:, places[piece]])
             call = rows[piece.param], residuals, packets, scales[piece.param], share, seed
-            codec._write(_ops.EncodeCall(*call, keys=keys, starts=starts))
+            in_matrices = self._in_matrices(entry, codec, range(comm.size))
+            codec._write(_ops.EncodeCall(*call, keys=keys, starts=starts, rows=in_matrices))
         received = torch.empty_like(sent)
         work = comm.start_all_to_all(received, sent)
         inputs = [row for matrix in rows.values() for row in matrix]
@@ -59,9 +68,35 @@ class ReduceScatterExchange(Exchange):
         comm.wait(work)
         for piece in own:
             number, codec, output = piece.param, codecs[piece.param], outputs[piece.param]
-            batch = PacketBatch(
-                [(piece, entries[number], received[:, places[piece]])], codec, output.dtype
+            in_matrices = self._in_matrices(entries[number], codec, [comm.rank])
+            read = partial(
+                codec._read, [received[:, places[piece]]], dtype=output.dtype, rows=in_matrices
             )
-            batch.decode([output], factor / scales[number], saturates=not codec.lossless)
+            times = factor / scales[number]
+            if times == 1:
+                read([output])
+            else:
+                read([mean := torch.empty_like(output, dtype=torch.float32)])
+                scale_into(output, mean, times, saturates=not codec.lossless)
         self._count_step(sent.nbytes, sum(row.nbytes for row in inputs))
         self._end_step()
+
+    def shard_widths(self) -> dict[int, int]:
+        """The width of each shard of a matrix, by the number that its column scales have."""
+        ranks, entries = self.comm.size, self.table.params.items()
+        return {n * ranks + r: e.row_width for n, e in entries if e.is_matrix for r in range(ranks)}
+
+    def _agree_on_columns(self, rows: Mapping[int, list[Tensor]]) -> None:
+        ranks, columns, step = self.comm.size, self.table.columns, self.counts.steps
+        widths = self.table.scaled_widths()
+        scaled = [number for number in rows if number in widths]
+        shards = {n * ranks + r: shard for n in scaled for r, shard in enumerate(rows[n])}
+        due = {shard: widths[shard // ranks] for shard in columns.due(shards, step)}
+        columns.agree(self.comm, due, shards, step)
+
+    def _in_matrices(self, entry: ParamState, codec: Codec, owners: Sequence[int]) -> _ops.Rows:
+        if not codec._has_rows:
+            return _ops.NO_ROWS
+        tables, first = self.table.columns.tables, entry.number * self.comm.size
+        scales = [tables[first + owner] for owner in owners] if entry.is_matrix else []
+        return _ops.Rows([entry.row_width] * len(owners), [0] * len(owners), scales)

@@ -18,6 +18,7 @@ from torch import Tensor
 from scrimp import _ops
 from scrimp.distributed._checkpoint.spec import Counts, sharp_drops
 from scrimp.distributed._comm.communicator import agree
+from scrimp.distributed._comm.mesh import Mesh
 from scrimp.distributed._exchange.base import Exchange
 from scrimp.distributed._exchange.bucket import Bucket, PacketBatch
 from scrimp.distributed._exchange.table import ShardTable
@@ -33,15 +34,28 @@ class StripedExchange(Exchange):
     """It owns the buckets, which leave in one order on every rank.
 
     After a vote that passed, `average` has the owners pass the mean on. To have them do something
-    else with it, such as take an optimizer's step, call `send`, `reduce` and `apply` instead.
+    else with it, such as take an optimizer's step, call `send`, `reduce` and `apply` instead, and
+    build it with `returns_mean=False`.
     """
 
     _read_clips: Callable[[], list[float]] | None = None
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        table: ShardTable,
+        warmup_steps: int,
+        sends_early: bool = False,
+        returns_mean: bool = True,
+    ) -> None:
+        self._returns_mean = returns_mean
+        super().__init__(mesh, table, warmup_steps, sends_early)
 
     def restart(self, table: ShardTable, counts: Counts) -> None:
         super().restart(table, counts)
         self._buckets: list[Bucket] = []
         self._buckets_are_for: object = None
+        self._scaled_widths: dict[int, int] = {}
         self._has_compared_layouts = False
 
     def send_ready(self, used: Set[int] | None = None) -> None:
@@ -51,6 +65,8 @@ class StripedExchange(Exchange):
             if not bucket.routes.keys() <= self._pending.keys():
                 return
             if used is None or not used.isdisjoint(bucket.routes):
+                if self._sends_early:
+                    self._agree_on_columns(bucket.routes.keys())
                 self._encode(bucket)
                 bucket.send_up()
                 self._sent.append(bucket)
@@ -63,7 +79,11 @@ class StripedExchange(Exchange):
         """Encodes and sends all that has not left. Every parameter in `used` is in the table."""
         self._used = frozenset(used)
         self.omit(self.table.params)
+        if not self._sends_early:
+            self._prepare_buckets()
+            self._agree_on_columns(self.table.params.keys())
         self.send_ready(self._used)
+        self.table.columns.note_use(self._used, self.counts.steps)
         sent = self._sent
         self._count_step(sum(b.packet_bytes for b in sent), sum(b.plain_bytes for b in sent))
 
@@ -120,7 +140,12 @@ class StripedExchange(Exchange):
         own = is_noisy * own_squares / self.comm.size**2
         total = torch.full((), own, dtype=torch.float64, device=self.table.device)
         for batch in self.received(counted):
-            total += _ops.mean_squares(*batch.for_kernels(), batch.sizes, cross_terms_only=is_noisy)
+            total += _ops.mean_squares(
+                *batch.for_kernels(),
+                batch.sizes,
+                cross_terms_only=is_noisy,
+                rows=batch.in_matrices(),
+            )
         return total
 
     def follow_clips(self, read_clips: Callable[[], list[float]], at_once: bool) -> None:
@@ -170,8 +195,19 @@ class StripedExchange(Exchange):
         routes = {n: e.route if self._is_warm else UNCOMPRESSED for n, e in entries.items()}
         for i, pieces in enumerate(self.table.buckets[self._next :], self._next):
             if i == len(self._buckets) or not self._buckets[i].fits(entries, routes):
-                self._buckets[i : i + 1] = [Bucket(pieces, entries, routes, self.comm)]
+                self._buckets[i : i + 1] = [
+                    Bucket(pieces, self.table, routes, self.comm, self._returns_mean)
+                ]
+        self._scaled_widths = self.table.scaled_widths() if self._is_warm else {}
         self._buckets_are_for = None if self._next else (self.table.version, self._is_warm)
+
+    def _agree_on_columns(self, numbers: Set[int]) -> None:
+        """Comes before the first piece of any of these is encoded, on every rank alike."""
+        fresh = (numbers & self._scaled_widths.keys()) - self._has_columns
+        self._has_columns |= fresh
+        columns, step = self.table.columns, self.counts.steps
+        widths = {number: self._scaled_widths[number] for number in columns.due(fresh, step)}
+        columns.agree(self.comm, widths, self._pending, step)
 
     def _scale_residuals(self, name: str, ratios: Mapping[int, float]) -> None:
         for entry in self.table.params.values() if ratios else ():
@@ -202,7 +238,8 @@ class StripedExchange(Exchange):
     def _before_submit(self) -> None:
         # Packets of unequal lengths would abort the process, and the vote would come too late.
         if self._sends_early and not self._has_compared_layouts:
-            agree([self.comm], [f"taken {self.counts.steps} steps", self.table.description])
+            layout = self.table.description, self.table.columns.description
+            agree([self.comm], [f"taken {self.counts.steps} steps", *layout])
             self._has_compared_layouts = True
 
     def _before_vote(self) -> None:
@@ -220,6 +257,7 @@ class StripedExchange(Exchange):
     def _end_step(self) -> None:
         super()._end_step()
         self._sent: list[Bucket] = []
+        self._has_columns: set[int] = set()
         self._next, self._used = 0, frozenset()
 
     @property

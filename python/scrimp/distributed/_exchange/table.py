@@ -1,5 +1,6 @@
 """Which parameters take part in an exchange, who owns their elements, and what this rank keeps."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from scrimp._layout import Staging, memory_order, ordered
+from scrimp.codecs._codec import matrix_width, row_width
 from scrimp.distributed._checkpoint.spec import StateSpec
+from scrimp.distributed._exchange.columns import ColumnScales
 from scrimp.distributed._exchange.partition import Partition, Partitioner, Piece, stripes
 from scrimp.distributed._recipe import Route
 from scrimp.optim import _shards
@@ -26,12 +29,21 @@ class ParamState:
     """
 
     def __init__(
-        self, number: int, param: Tensor, route: Route, group: int = 0, size: int | None = None
+        self,
+        number: int,
+        param: Tensor,
+        route: Route,
+        group: int = 0,
+        stacked: Sequence[int] | None = None,
     ) -> None:
+        """`stacked` is the shape of what is exchanged, if that is all ranks' shards together."""
         self.number, self.param, self.route, self.group = number, param, route, group
         own = local_part(param)
         self.shape, self.order = own.shape, memory_order(own)
-        self.size = local_size(own) if size is None else size
+        self.stacked = stacked
+        self.size = local_size(own) if stacked is None else math.prod(stacked)
+        in_memory = ordered(own.detach(), self.order).shape if stacked is None else stacked
+        self.row_width, self.is_matrix = row_width(in_memory), matrix_width(in_memory) is not None
         self.dtype: torch.dtype = param.dtype.to_real()
         self._layout = param.shape, param.dtype, own is not param, own.shape
         self.is_plain = own is param and not self.order and not param.is_complex()
@@ -131,6 +143,7 @@ class ShardTable:
     version: int = field(default=0, init=False)
     description: str = field(default="no placements", init=False)
     """What decides the partition, in words for the ranks to compare."""
+    columns: ColumnScales = field(default_factory=ColumnScales, init=False)
 
     def place_new(self, entries: Sequence[ParamState]) -> None:
         """Gives the entries buckets of their own, last first, as a backward finishes them."""
@@ -153,6 +166,14 @@ class ShardTable:
         self.placements.append([list(same) for same in sizes])
         self.version += 1
         self.description = f"placements {self.placements} in buckets of {self.bucket_size}"
+
+    def scaled_widths(self) -> dict[int, int]:
+        """The width of each matrix whose route needs scales for its columns."""
+        return {
+            number: entry.row_width
+            for number, entry in self.params.items()
+            if entry.is_matrix and entry.size and entry.route.is_balanced
+        }
 
     def reroute(self, entry: ParamState, route: Route) -> None:
         if route != entry.route:

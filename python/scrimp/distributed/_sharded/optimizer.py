@@ -129,7 +129,7 @@ class ShardedOptimizer(Optimizer):
         table = ShardTable(
             comm.rank, comm.size, comm.device, bucket_size, carried, owner, ranks.place
         )
-        self._exchange = StripedExchange(ranks, table, warmup_steps, sends_early=overlap)
+        self._exchange = StripedExchange(ranks, table, warmup_steps, overlap, returns_mean=False)
         ranks.find_tensor_axes(tensors)
         if overlap:
             self._timing = Overlap(ranks, self._submit_early, grad_scaler, free_gradients)

@@ -133,17 +133,18 @@ class FusedOwner(Owner):
         step = partial(
             _ops.owner_step, call, *source.for_kernels(), steps, scale=clips[source.group]
         )
-        residuals = _residuals(target, group)
+        residuals, rows = _residuals(target, group), source.in_matrices()
         if isinstance(codec, KernelCodec):
             step(
                 residuals,
                 target.packets,
                 codec.packet_format(torch.float),
                 share=codec.residual_share,
+                rows=rows if rows.widths else target.in_matrices(),
             )
         else:
             values = [target.packets[0].new_empty(size, dtype=torch.float) for size in target.sizes]
-            step([], [value.view(torch.uint8) for value in values], "float32")
+            step([], [value.view(torch.uint8) for value in values], "float32", rows=rows)
             target.encode(values, residuals, context.seed)
 
     def kept_share(self, group: Group) -> float:

@@ -38,6 +38,7 @@ class Update:
                 step=self.step,
                 keys=batch.keys,
                 starts=batch.starts,
+                rows=batch.in_matrices(),
             )
         staging.write_back()
 
