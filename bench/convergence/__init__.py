@@ -13,6 +13,7 @@ from scrimp.bench.report import Row, positive
 
 _SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     "mlp": images.mlp,
+    "mlp-momentum": images.high_momentum,
     "convnet": images.convnet,
     "batch-size": batches.compare,
     "transformer": words.plain,
@@ -21,6 +22,7 @@ _SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     **finetune.SUITES,
     "optimizers": optimizers.compare,
 }
+_IMAGE_SUITES = ("mlp", "mlp-momentum", "convnet")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_needs(arguments: argparse.Namespace) -> None:
     has_images = any(arguments.fashion_mnist.glob("*-ubyte.gz"))
-    if {"mlp", "convnet", "batch-size"} & set(arguments.suites) and not has_images:
+    if {*_IMAGE_SUITES, "batch-size"} & set(arguments.suites) and not has_images:
         raise SystemExit(
             f"{arguments.fashion_mnist} holds no Fashion-MNIST; install Debian's "
             "dataset-fashion-mnist, or name its folder with --fashion-mnist"
@@ -73,7 +75,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
 def _rows(suite: str, runs: dict[str, list[Result]]) -> list[Row]:
     """Each run against the first: a loss in percent of it, and an accuracy in points."""
     means = {name: statistics.mean(r["score"] for r in seeds) for name, seeds in runs.items()}
-    first, is_accuracy = next(iter(means.values())), suite in ("mlp", "convnet")
+    first, is_accuracy = next(iter(means.values())), suite in _IMAGE_SUITES
     return [
         {
             "suite": suite,

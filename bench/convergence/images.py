@@ -12,8 +12,8 @@ from bench.convergence.runs import Result, Settings, on_each_seed, result
 from bench.data import load_fashion_mnist
 from bench.models import convolutional, perceptron, warm_up_and_decay
 from bench.ranks import require_identical_replicas
-from scrimp.codecs import Exact, OneBit
-from scrimp.distributed import ShardedOptimizer
+from scrimp.codecs import Balanced, Exact, Float8, OneBit
+from scrimp.distributed import Recipe, ShardedOptimizer
 
 # As the paper has it: the same rows, in twice the steps.
 _HALVES = "double buffer, half batches"
@@ -25,11 +25,23 @@ _EXCHANGES: dict[str, dict[str, Any]] = {
     "OneBit": {"codec": OneBit()},
     "OneBit, no residual": {"codec": OneBit(), "error_feedback": False},
 }
+_HIGH_MOMENTUM: dict[str, dict[str, Any]] = {
+    "Exact": {"codec": Exact()},
+    "OneBit": {"codec": OneBit()},
+    "OneBit up only": {"codec": Recipe(OneBit(), Exact())},
+    "OneBit down only": {"codec": Recipe(Exact(), OneBit())},
+    "OneBit up, Balanced down": {"codec": Recipe(OneBit(), Balanced(), Float8())},
+    "default": {},
+}
 load = functools.cache(load_fashion_mnist)
 
 
 def mlp(settings: Settings) -> dict[str, list[Result]]:
     return on_each_seed(_train_mlp, settings, _EXCHANGES)
+
+
+def high_momentum(settings: Settings) -> dict[str, list[Result]]:
+    return on_each_seed(_train_with_high_momentum, settings, _HIGH_MOMENTUM)
 
 
 def convnet(settings: Settings) -> dict[str, list[Result]]:
@@ -44,6 +56,17 @@ def _train_mlp(device: torch.device, settings: Settings, name: str, seed: int) -
     )
     parts = 2 if name == _HALVES else 1
     return _train(model, optimizer, settings, device, rows=64 // parts, parts=parts)
+
+
+def _train_with_high_momentum(
+    device: torch.device, settings: Settings, name: str, seed: int
+) -> Result:
+    torch.manual_seed(seed)
+    model = perceptron((784, 256, 256, 10), nn.ReLU).to(device)
+    optimizer = ShardedOptimizer(
+        model.parameters(), scrimp.optim.Adagrad, lr=0.002, momentum=0.9, **_HIGH_MOMENTUM[name]
+    )
+    return _train(model, optimizer, settings, device, rows=64)
 
 
 def _train_convnet(device: torch.device, settings: Settings, name: str, seed: int) -> Result:

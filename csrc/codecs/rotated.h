@@ -9,6 +9,8 @@
 
 #include <math.h>
 
+#include <type_traits>
+
 #include "codecs/balanced.h"
 #include "codecs/cases.h"
 #include "codecs/planes.h"
@@ -27,11 +29,26 @@ SCRIMP_DEVICE uint32_t seed_mask(bool is_balanced) { return is_balanced ? 0xffff
 SCRIMP_DEVICE float scale_in(uint32_t word, uint32_t seed_mask) {
   return __builtin_bit_cast(float, (word & ~seed_mask) >> 1);
 }
-SCRIMP_DEVICE int quad_count(Format format) { return 1 + 2 * code_words(format); }
 
 // Whether a specialised kernel knows that `bits` is 1, which spares compiling the other widths.
 template <Format kKnown>
 constexpr bool kHasOnePlane = kKnown == rotated_format(1) || kKnown == kWideBalanced;
+
+template <Format kKnown>
+constexpr bool kHasOneQuad = kKnown != kAnyFormat;
+
+struct OneScale {
+  float scale;
+
+  SCRIMP_DEVICE OneScale(const balanced::BlockRows&, uint32_t, const uint8_t*, float scale)
+      : scale(scale) {}
+  SCRIMP_DEVICE float operator[](Part) const { return scale; }
+};
+
+// What each element is multiplied by. The general kernel takes a Rotated block for a single row.
+template <Format kKnown>
+using Scales = std::conditional_t<kFamilyOf<kKnown> == Format::kRotated, OneScale,
+                                  balanced::RowFactors<kHasOneQuad<kKnown>>>;
 
 // Encodes the parts of_part(i). If wanted, it calls take(i, part) with the negative of what the
 // packet decodes to.
@@ -56,11 +73,9 @@ SCRIMP_DEVICE void encode(OfPart of_part, Format format, const balanced::BlockRo
   const bool is_zero = squares < 1e-36f;
   const uint32_t mask = seed_mask(is_balanced);
   uint32_t seed = noise.word() & mask;
-  Tile factors;
   if (is_balanced) {
-    seed = balanced::level_rows(x, squares, factors, rows, trailer, quad_count(format), seed);
-  } else if (kKnown == kAnyFormat) {
-    fill(factors, 1.f);
+    seed = balanced::level_rows<kHasOneQuad<kKnown>>(x, squares, rows, trailer, code_words(format),
+                                                     seed);
   }
 
   // Max's least-squares spacing of an even grid, in standard deviations.
@@ -87,10 +102,8 @@ SCRIMP_DEVICE void encode(OfPart of_part, Format format, const balanced::BlockRo
   const uint32_t word = (is_finite(scale) ? rounded : 0xff800000u) | seed;
   if (is_leader()) write(trailer, word);
   if (!wants_decoded) return;
-  const auto finish = [&](Part i, Vec v) {
-    if (kFamilyOf<kKnown> != Format::kRotated) v *= factors.part[i];
-    take(i, flipped(v * -scale_in(word, mask), flips[i]));
-  };
+  Scales<kKnown> scales(rows, word, trailer, -scale_in(word, mask));
+  const auto finish = [&](Part i, Vec v) { take(i, flipped(v * scales[i], flips[i])); };
   if (kHasOnePlane<kKnown> || bits == 1) return hadamard_of_plane(signs, finish);
   hadamard_of_planes(record, bits, [&](Tile& unpacked) { unpacked = levels; }, finish);
 }
@@ -103,16 +116,9 @@ SCRIMP_DEVICE void decode(Format format, const balanced::BlockRows& rows, const 
   const int bits = plane_count(format);
   const uint8_t* const trailer = record + bits * kPlaneBytes;
   const uint32_t word = read<uint32_t>(trailer), mask = seed_mask(is_balanced);
-  Tile scales;
-  if (is_balanced) {
-    balanced::load_factors(scales, rows, trailer, quad_count(format), scale_in(word, mask));
-  } else {
-    fill(scales, scale_in(word, mask));
-  }
+  Scales<kKnown> scales(rows, word, trailer, scale_in(word, mask));
   const auto finish = [&](Part i, Vec v) {
-    const Vec scale =
-        kFamilyOf<kKnown> == Format::kRotated ? splat(scale_in(word, mask)) : scales.part[i];
-    take(i, flipped(v * scale, flips_of(word & mask, i)));
+    take(i, flipped(v * scales[i], flips_of(word & mask, i)));
   };
   if (kHasOnePlane<kKnown> || bits == 1) return hadamard_of_plane(load_plane(record), finish);
   issue_loads();

@@ -17,6 +17,12 @@ namespace scrimp::SCRIMP_TARGET {
 template <Format kKnown>
 constexpr bool kMayHaveColumns = kKnown == kAnyFormat || kFamilyOf<kKnown> == Format::kBalanced;
 
+// The owner's step has rows if either of its formats is Balanced, and the other must not see them.
+template <Format kKnown>
+SCRIMP_DEVICE Rows rows_for(Array packet, const Rows& rows) {
+  return SCRIMP_IS(kKnown, packet.format, Format::kBalanced) ? rows : Rows{};
+}
+
 // Writes the packet for the parts of_part(i), whose padding must be zero. If wanted, it calls
 // take(i, part) with the negative of what the packet decodes to, which is cheaper to add.
 template <Format kKnown, bool kHasColumns, class OfPart, class Take>
@@ -25,7 +31,7 @@ SCRIMP_DEVICE void write_packet(OfPart of_part, Array packet, const Rows& rows, 
   uint8_t* const record = block_data(packet, block);
   const int size = width(packet.format);
   if (SCRIMP_IS_ROTATED(kKnown, packet.format)) {
-    balanced::BlockRows in_block(rows, block);
+    balanced::BlockRows in_block(rows_for<kKnown>(packet, rows), block);
     if constexpr (kHasColumns) {
       Tile inverses_copy, scales_copy;
       Window inverses = balanced::open_columns(inverses_copy, rows, in_block.column(), true);
@@ -155,7 +161,7 @@ SCRIMP_DEVICE void for_each_packet(const Packets& packets, Block block, Visit vi
 template <Format kKnown>
 SCRIMP_DEVICE void decode_mean(const Window& mean, const Packets& packets, const Rows& rows,
                                Block block) {
-  balanced::BlockRows in_block(rows, block);
+  balanced::BlockRows in_block(rows_for<kKnown>(packets.first, rows), block);
   const float share = 1.f / static_cast<float>(packets.count);
   // Adding to -0 changes nothing, not even the sign of a zero.
   SCRIMP_FOR_PARTS (i) mean.set(i, splat(-0.f));

@@ -22,6 +22,7 @@
 
 namespace scrimp::SCRIMP_TARGET {
 
+constexpr bool kTileIsInRegisters = false;
 constexpr int kParts = kBlock / kLanes;
 constexpr int kPartsPerGroup = kGroup / kLanes;
 

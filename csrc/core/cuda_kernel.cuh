@@ -16,9 +16,12 @@ namespace scrimp::cuda {
 constexpr int kWarpsPerThreadBlock = 4;
 constexpr int kThreads = kWarpsPerThreadBlock * kWarp;
 // A common case keeps to 64 registers, so that 32 warps share a multiprocessor. The general kernel
-// would spill to fit that many.
-template <class Case>
+// would spill to fit that many. So would a case for Balanced packets, which gets 80 registers.
+template <class Case, class = void>
 constexpr int kLeastThreadBlocks = std::is_same_v<Case, General> ? 3 : 8;
+template <class Case>
+constexpr int
+    kLeastThreadBlocks<Case, std::enable_if_t<kFamilyOf<Case::kPacket> == Format::kBalanced>> = 6;
 // The larger limit needs driver R530, and a build with any CUDA 12 may be run on R525.
 constexpr int kArgumentBytes = CUDART_VERSION >= 13000 ? 32764 : 4096;
 // Merging blocks spreads a warp's set-up over more work. It starts only once a launch has enough

@@ -20,6 +20,7 @@ namespace scrimp::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr bool kTileIsInRegisters = true;
 constexpr int kParts = kBlock / kWarp;
 
 using Vec = float;
@@ -89,15 +90,13 @@ SCRIMP_DEVICE float sum_between(const Tile& x, uint32_t begin, uint32_t end) {
   return sum.total();
 }
 
-// The first four lanes hold one each.
+// The four repeat through the lanes, and a shuffle ignores the high bits of a lane's number.
 class FourFloats {
  public:
   template <class OfNumbers>
   SCRIMP_DEVICE explicit FourFloats(OfNumbers of_numbers) : own_(of_numbers(lane() & 3u)) {}
 
-  SCRIMP_DEVICE Vec operator[](Bits number) const {
-    return __shfl_sync(kAllLanes, own_, number & 3u);
-  }
+  SCRIMP_DEVICE Vec operator[](Bits number) const { return __shfl_sync(kAllLanes, own_, number); }
 
  private:
   float own_;

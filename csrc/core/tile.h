@@ -4,6 +4,7 @@
 // Tiles
 //   Vec, Bits           floats and uint32s with C's operators: a vector, or one lane's scalar
 //   Tile                a block of fp32 values, as kParts Vecs
+//   kTileIsInRegisters  whether working values out again is cheaper than keeping a tile of them
 //   Part                the number of a Vec in a tile; see next_in_group(i) and in_second_half(i)
 //   SCRIMP_FOR_PARTS(i), SCRIMP_FOR_PARTS_BY(i, end, step)   loops over the parts
 //   element_numbers<k>(i)   where in the block the elements of part i lie, times k
@@ -21,7 +22,8 @@
 //   request_packets     asks memory for one block of every packet
 //   fetch_floats, fetch_packed   start to read a block of floats or of packed state, and do not
 //                       wait. A kernel fetches all its arrays first, so that it waits only once
-//   issue_loads()       stops the compiler from putting off the loads above it until their use
+//   issue_loads()       stops the compiler from putting off the loads above it until their use,
+//                       and lets all the threads read what one has written
 //   unpack_floats       fetched fp32, bf16 or fp16 to a tile; elements past the count are zero
 //   store_floats        the reverse, rounding to nearest; writes only the block's count
 //   store_high_halves   cuts each integer to a bf16; needs allows_wide_access(array, block)

@@ -53,7 +53,9 @@ def train_net(launches, mesh=None, **options):
     for step in range(4):
         optimizer.zero_grad()
         # A spike, so that the residuals have to follow the clip.
-        loss = model(step, uses_optional=step % 2 != dist.get_rank() % 2) * (1 + 99 * (step == 1))
+        loss = model(step, uses_optional=step % 2 != (0, 1, 1, 0)[dist.get_rank()]) * (
+            1 + 99 * (step == 1)
+        )
         with cuda_stand_in.backward_on_another_thread():
             loss.backward()
         optimizer.step()

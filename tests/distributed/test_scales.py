@@ -249,7 +249,7 @@ def test_ranks_that_loaded_different_forms_of_one_checkpoint_all_raise():
         optimizer = stepped(comm, 5)
         forms = optimizer.state_dict(), optimizer.full_state_dict()
         optimizer.load_state_dict(copy.deepcopy(forms[comm.rank]))
-        with pytest.raises(ValueError, match="scales for 1 matrices.* for 0 matrices"):
+        with pytest.raises(ValueError, match=r"scales for 1 matrices.* for 0 matrices"):
             optimizer.step()
 
     on_threads(run, 2)

@@ -19,6 +19,7 @@ KERNELS = {
     "Encode": (LOAD, STORE),
     "Decode": (LOAD, STORE),
     "DecodeAdd": (LOAD, STORE),
+    "ColumnSquares": (LOAD, STORE),
     "Step": (LOAD, STORE),
     "OwnerStep": (LOAD, STORE),
     "ConvertState": (LOAD, STORE),
@@ -42,6 +43,11 @@ HEAVY = {
     r"Step ada\w+ \dbit \dbit bf16": 92,
     r"OwnerStep \w+ \dbit \w+ onebit": 160,
     r"OwnerStep .* rotated1": 320,
+    r"OwnerStep .* balanced1": 350,
+    r"Decode balanced1 \w+": 36,
+    r"DecodeAdd balanced1 bf16": 47,
+    r"Encode balanced1 bf16": 86,
+    r"MeanSquares balanced1": 260,
     r"Decode rotated(\d bf16|4 fp32)": 43,
     r"DecodeAdd rotated\d bf16": 55,
     r"Encode rotated[24] bf16": 105,
@@ -84,8 +90,10 @@ def test_every_common_case_is_compared_with_the_general_kernel(cases):
     assert compiled == {op.title().replace("_", ""): len(runs) for op, runs in CASES.items()}
 
 
-def test_common_cases_leave_room_for_32_warps(cases):
-    assert [c.name for c in cases if c.kernel.registers > 64 or c.kernel.uses_local_memory()] == []
+def test_common_cases_leave_room_for_32_warps_or_24_if_balanced(cases):
+    for case in cases:
+        assert case.kernel.registers <= (80 if "balanced" in case.name else 64), case.name
+        assert not case.kernel.uses_local_memory(), case.name
 
 
 def test_common_cases_issue_every_load_before_they_use_any(cases):

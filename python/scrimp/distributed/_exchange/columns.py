@@ -89,7 +89,7 @@ class ColumnScales:
         self._note_first_steps({n: step for n in widths if n not in known})
 
     def saved(self) -> dict[str, list[Any]]:
-        """For JSON: each matrix's first step, or -1 while it is unused, and its levels in hexadecimal."""
+        """For JSON: each matrix's first step, or -1 while it is unused, and its levels in hex."""
         return {
             str(n): [
                 -1 if n in self._unused else self._first_steps[n],
