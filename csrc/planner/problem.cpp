@@ -146,7 +146,7 @@ std::optional<Solution> Problem::attempt(Limit limit, Effort effort, double marg
 std::optional<Solution> Problem::safest(Limit limit, Effort effort) const {
   if (remains_) return attempt(limit, effort, kFullMargin, kUsableWhenResumed);
   // A step that needs no plan keeps no tape, and so needs no room to spare.
-  const bool needs_no_plan = limit.share == 0 && unplanned_peak_at_most() <= limit.bytes;
+  const bool needs_no_plan = limit.share < 1 && unplanned_peak_at_most() <= limit.bytes;
   return attempt(limit, effort, kFullMargin, needs_no_plan ? 1 : kUsable);
 }
 
@@ -166,7 +166,7 @@ Solution Problem::lowest(Bytes budget) const {
 }
 
 Bytes Problem::budget(Limit limit) const {
-  return limit.share > 0 ? scaled(limit.share, unplanned_peak()) : limit.bytes;
+  return std::max(limit.bytes, limit.share > 0 ? scaled(limit.share, unplanned_peak()) : 0);
 }
 
 Bytes Problem::unplanned_peak() const {

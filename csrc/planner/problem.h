@@ -50,7 +50,7 @@ struct Remains {
   std::vector<std::vector<int>> uses;
 };
 
-// What one step may use: `bytes`, or a `share` of its unplanned peak if that is not zero.
+// What one step may use: `bytes`, or a `share` of its unplanned peak if that is more.
 struct Limit {
   Bytes bytes = 0;
   double share = 0;

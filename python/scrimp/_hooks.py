@@ -12,6 +12,7 @@ Owner = TypeVar("Owner")
 # By id, since torch.utils.swap_tensors refuses a tensor that has a weak reference. If an id is
 # used again, its old handle belongs to a dead tensor, and removing that does nothing.
 _handles: dict[int, RemovableHandle] = {}
+_owners: dict[int, Callable[[], object]] = {}
 
 
 def release_gradients(params: Iterable[Tensor]) -> None:
@@ -19,6 +20,7 @@ def release_gradients(params: Iterable[Tensor]) -> None:
     for param in params:
         if id(param) in _handles:
             _handles.pop(id(param)).remove()
+            del _owners[id(param)]
 
 
 def claim_gradient(
@@ -37,10 +39,17 @@ def claim_gradient(
 
     release_gradients([param])
     handle = _handles[id(param)] = param.register_post_accumulate_grad_hook(hook)
+    _owners[id(param)] = reference
     return weakref.finalize(owner, _remove, id(param), handle)
+
+
+def claimant(param: Tensor) -> object:
+    """The owner of the claim on its gradient, or None."""
+    reference = _owners.get(id(param))
+    return reference and reference()
 
 
 def _remove(param_id: int, handle: RemovableHandle) -> None:
     handle.remove()
     if _handles.get(param_id) is handle:
-        del _handles[param_id]
+        del _handles[param_id], _owners[param_id]

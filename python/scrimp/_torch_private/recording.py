@@ -138,6 +138,10 @@ def has_python_dispatch(tensor: Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
+def has_accumulate_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
 def is_only_holder(storage: UntypedStorage) -> bool:
     """Whether no tensor refers to it any more."""
     return bool(_C._storage_Use_Count(storage._cdata) == 1)

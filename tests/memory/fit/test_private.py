@@ -67,6 +67,14 @@ def test_storages():
     assert not _private.has_python_dispatch(torch.ones(1))
 
 
+def test_hooks_on_a_finished_gradient():
+    leaf = torch.ones(1, requires_grad=True)
+    assert not _private.has_accumulate_hooks(leaf)
+    with leaf.register_post_accumulate_grad_hook(lambda _: None):
+        assert _private.has_accumulate_hooks(leaf)
+    assert not _private.has_accumulate_hooks(leaf)
+
+
 def test_nodes():
     seen = {}
 

@@ -36,7 +36,8 @@ from scrimp.memory._planning import report
 from scrimp.memory._planning.budget import Limit, free_memory, parse_budget
 from scrimp.memory._planning.cache import Cache, CacheEntry, Signature
 from scrimp.memory._planning.forms import Forms
-from scrimp.memory._planning.schedule import Context, Planner, Schedule
+from scrimp.memory._planning.gradients import GradientHooks
+from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
 from scrimp.memory._profile.costs import Costs, import_meta_kernels
 
 # With this many times the peak to spare, not even the sizes of a step's saved tensors are checked.
@@ -62,7 +63,8 @@ def fit(
         model: any eager module, which is not changed but for two hooks.
         budget: what one forward and backward may allocate on the device, new gradients included,
             above what was live when the forward began. Bytes, text such as "2GiB" or "1.5 GB", a
-            share of the unplanned peak such as "40%", or "auto" for what the device has free.
+            share such as "40%" of the largest step's unplanned peak so far, or "auto" for what
+            the device has free.
         offload: lets tensors be swapped, to "cpu" for pinned host memory or to a directory.
         compress: lets tensors be stored with loss, in 2, 4 or 8 bits or within
             `{"error_bound": ...}`.
@@ -112,10 +114,11 @@ class Plan:
         self._limit, self._effort = parse_budget(budget), effort
         self._forms, self._cache = Forms(offload, compress), Cache()
         self._model, self._params = weakref.ref(model), list(model.parameters())
+        self._gradient_hooks = GradientHooks()
         self._context: Context | None = None
         self._was_checkpointed = False
-        # What `report` describes: an entry, with the limit and the new gradients of its last step.
-        self._latest: tuple[CacheEntry, Limit, tuple[bool, ...]] | None = None
+        # What `report` describes: an entry, with its last step's limit and missing gradients.
+        self._latest: tuple[CacheEntry, Limit, list[bool]] | None = None
         import_meta_kernels()
         if not any(param.is_meta for param in self._params):
             self._survey(model, ())
@@ -147,8 +150,9 @@ class Plan:
 
         It describes the latest kind of step, as its next one will run.
         """
-        schedule = self._latest_schedule()
-        return report.NOTHING_YET if schedule is None else report.table(schedule)
+        if (schedule := self._latest_schedule()) is None:
+            return report.NOTHING_YET
+        return report.table(schedule, self._limit or Limit())
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draws the predicted memory over the step, in an image file. It needs matplotlib."""
@@ -194,6 +198,7 @@ class Plan:
         """Chooses how a step runs, as the table in docs/memory.md lists."""
         signature = models.signature(model, self._params, inputs, is_block)
         entry = self._cache.get(signature)
+        self._count_latest()
 
         # A new shape needs no tape if a larger one has needed none.
         if entry is None and (larger := self._cache.next_larger(signature)):
@@ -212,11 +217,12 @@ class Plan:
             return recorder.record(Step(ProfilingForward(Tape(context), limit, remember)))
 
         # Later ones follow a schedule from the full search, which runs once.
-        planner, limit = entry.planner, self._limit_now(entry.planner.context)
-        schedule = entry.schedule(limit, self._effort, planner.start_state())
+        planner, lacking = entry.planner, entry.planner.lacking()
+        self._count(entry, start := planner.start_state(lacking))
+        schedule = entry.schedule(limit := self._limit_now(planner.context), self._effort, start)
         if not schedule.fits and planner.trace.nodes:
-            raise report.refusal(planner, schedule.start, schedule.budget)
-        self._latest = entry, limit, schedule.start.new_gradients
+            raise report.refusal(planner, start, schedule.budget, limit)
+        self._latest = entry, limit, lacking
         remember = partial(self._remember, signature, limit, True)
         if schedule.keeps_everything and not entry.divergences:
             return _run_without_tape(recorder, schedule, limit, remember, is_block)
@@ -229,7 +235,17 @@ class Plan:
         if has_diverged:
             entry.count_divergence()
         if planner.trace.nodes:
-            self._latest = entry, limit, planner.start_state().new_gradients
+            self._latest = entry, limit, planner.lacking()
+
+    def _count(self, entry: CacheEntry, start: StartState) -> None:
+        """A share is of the largest step so far, so that a smaller batch never lowers the limit."""
+        if self._limit and 0 < self._limit.share < 1:
+            self._limit = self._limit.after(entry.unplanned_peak(start))
+
+    def _count_latest(self) -> None:
+        """A step's unplanned peak is known only once its backward has been measured."""
+        if self._latest and self._limit and self._limit.share:
+            self._count(self._latest[0], _start_of(self._latest[0].planner, self._latest[2]))
 
     def _limit_now(self, context: Context) -> Limit:
         return self._limit or free_memory(context.device)
@@ -237,11 +253,9 @@ class Plan:
     def _latest_schedule(self) -> Schedule | None:
         if self._latest is None:
             return None
-        entry, limit, new_gradients = self._latest
-        start = entry.planner.start_state()
-        if len(new_gradients) == len(start.new_gradients):
-            start = start._replace(new_gradients=new_gradients)
-        return entry.schedule(limit, self._effort, start)
+        self._count_latest()
+        entry, limit, lacking = self._latest
+        return entry.schedule(self._limit or limit, self._effort, _start_of(entry.planner, lacking))
 
     def _survey(self, model: nn.Module, inputs: object) -> Context:
         """The model may have been moved, wrapped or given new parameters since the last time."""
@@ -253,9 +267,15 @@ class Plan:
             costs = Costs(device)
             self._forms.calibrate(device)
         names = {id(module): name for name, module in model.named_modules()}
-        sizes = models.travelling_bytes(self._params), models.new_gradient_bytes(self._params)
-        self._context = Context(device, costs, self._forms, names, *sizes)
+        params, hooks = self._params, self._gradient_hooks
+        sizes = models.travelling_bytes(params), models.new_gradient_bytes(params, hooks)
+        self._context = Context(device, costs, self._forms, hooks, names, *sizes)
         return self._context
+
+
+def _start_of(planner: Planner, lacking: list[bool]) -> StartState:
+    """The entry may have been given another trace, with other sinks, since `lacking` was read."""
+    return planner.start_state(lacking if len(lacking) == len(planner.trace.sinks) else None)
 
 
 def _run_without_tape(

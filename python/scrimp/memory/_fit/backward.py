@@ -1,5 +1,6 @@
 """Gives each node of a backward its saved tensors, by a schedule that suits what is there."""
 
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -158,7 +159,8 @@ class Backward:
     def __init__(self, tape: Tape, planner: Planner, handles: Handles, limit: Limit) -> None:
         self._tape, self._store, self._planner = tape, tape.store, planner
         self._handles, self._limit = handles, limit
-        self._new_gradients = planner.start_state().new_gradients
+        self._lacking = planner.lacking()
+        self._new_gradients = planner.start_state(self._lacking).new_gradients
         self._executor: _Executor | None = None
         self._number: int | None = None
         # The program may change what it holds before the backward, and a replay must not read that.
@@ -201,7 +203,12 @@ class Backward:
             store.drop(index)
         start = self._start_state(changed)
         if self._executor is None:
+            # `optimizer.accumulate()` around the backward alone keeps what was to be freed.
+            expected, now = start.new_gradients, self._planner.start_state(self._lacking)
+            self._new_gradients = now.new_gradients
+            start = start._replace(new_gradients=now.new_gradients)
             is_foreseen = self._planner.observe_program(start, changed) and not changed
+            is_foreseen &= all(map(operator.le, start.new_gradients, expected))
             schedule = self._first_schedule(start, is_foreseen, keeps_graph)
         else:
             schedule = self._adopt(self._search(self._later(start), keeps_graph), keeps_graph)
@@ -250,7 +257,7 @@ class Backward:
         if schedule.fits or not self._planner.trace.is_repeatable:
             return
         if not self._planner.lowest(start, schedule.budget).fits:
-            raise refusal(self._planner, start, schedule.budget)
+            raise refusal(self._planner, start, schedule.budget, self._limit)
 
     def _adopt(self, schedule: Schedule, keeps_graph: bool) -> Schedule:
         """Puts each value in the form that a schedule for this backward alone starts from."""
@@ -307,6 +314,7 @@ class ProfilingBackward(Backward):
             # A loss and its gradient come before anything of ours runs again.
             self._make_room(_planner.LOSS_COPIES * planner.trace.output_bytes)
         planner.observe_non_masks(self._store.non_masks)
+        self._watch_hooks()
         if self._limit.share < 1 and planner.trace.is_repeatable and planner.trace.nodes:
             self._require_reachable(nodes)
         # The graph may outlive its saved tensors, and must not keep the tape alive.
@@ -324,6 +332,14 @@ class ProfilingBackward(Backward):
         if not any(self._handles):
             planner.observe_run(set())
 
+    def _watch_hooks(self) -> None:
+        """Hooks not yet seen to free their gradients are relied on only if nothing else fits."""
+        planner, start = self._planner, StartState(self._new_gradients)
+        unseen = planner.context.hooks.watch(leaf for leaf in planner.leaves() if leaf is not None)
+        if unseen and not planner.lowest(start, planner.problem(start).budget(self._limit)).fits:
+            planner.context.hooks.assume_freed(unseen)
+            self._new_gradients = planner.start_state(self._lacking).new_gradients
+
     def _require_reachable(self, nodes: Mapping[int, Node]) -> None:
         """Raises at the forward's end, if the budget is already known to be too small."""
         planner, hopeful = self._planner, StartState(self._new_gradients)
@@ -335,7 +351,7 @@ class ProfilingBackward(Backward):
             self._rehearse(nodes, budget)
         budget = planner.problem(held).budget(self._limit)
         if not planner.lowest(hopeful, budget).fits:
-            raise refusal(planner, held, budget)
+            raise refusal(planner, held, budget, self._limit)
         _warn_if_over(self._forward_peak, budget)
 
     def _first_schedule(self, start: StartState, is_foreseen: bool, keeps_graph: bool) -> Schedule:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scrimp._swap.cell import WINDOW_BYTES
 from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private import recording as _private
+from scrimp.memory._planning.gradients import GradientHooks, lacks_gradient
 
 _DEEPEST_NESTING = 4
 
@@ -74,9 +75,9 @@ def travelling_bytes(params: Sequence[Tensor]) -> int:
     return min(WINDOW_BYTES, weights) + min(WINDOW_BYTES, gradients)
 
 
-def new_gradient_bytes(params: Sequence[Tensor]) -> int:
-    trained = (param for param in params if param.requires_grad and not is_offloaded(param))
-    return sum(param.nbytes for param in trained if param.grad is None)
+def new_gradient_bytes(params: Sequence[Tensor], hooks: GradientHooks) -> int:
+    lacking = (param for param in params if param.requires_grad and lacks_gradient(param))
+    return sum(param.nbytes for param in lacking if not hooks.frees(param))
 
 
 def signature(

@@ -228,7 +228,7 @@ class ProfilingForward:
         ops = trace.saves[saves][0] if saves < len(trace.saves) else len(trace.ops)
         output = max((value.nbytes for value in trace.values if value.op <= ops), default=0)
         left = Limit(max(1, schedule.budget - schedule.forward_live[ops] - more - output))
-        forward = cls(Tape(context), limit if limit.share else left, remember)
+        forward = cls(Tape(context), limit if limit.share >= 1 else left, remember)
         forward._first_sequence -= 1
         forward._is_repeatable = False
         return forward

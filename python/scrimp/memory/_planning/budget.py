@@ -35,13 +35,17 @@ class BudgetError(RuntimeError):
 
 @dataclass(frozen=True)
 class Limit:
-    """What one step may use: `nbytes`, or a `share` of its unplanned peak."""
+    """What one step may use: `nbytes`, or a `share` of its unplanned peak if that is more."""
 
     nbytes: int = 0
     share: float = 0.0
 
     def given(self, unplanned_peak: int) -> int:
-        return int(self.share * unplanned_peak) if self.share else self.nbytes
+        return max(self.nbytes, int(self.share * unplanned_peak))
+
+    def after(self, unplanned_peak: int) -> "Limit":
+        """The limit for the steps that follow one with that peak. None of them lowers it."""
+        return Limit(self.given(unplanned_peak), self.share)
 
 
 def parse_budget(budget: object) -> Limit | None:

@@ -31,7 +31,7 @@ class CacheEntry:
         """How often a step has left the schedule that it began on."""
         self._streak = 1  # How many traces in a row have had the same ops.
         self._schedules: dict[StartState, Schedule] = {}
-        self._plain_peaks: dict[StartState, int] = {}
+        self._plain_peaks: dict[StartState, tuple[int, int]] = {}
 
     def replace(self, planner: Planner) -> None:
         old, new = ([op.key for op in each.trace.ops] for each in (self.planner, planner))
@@ -51,9 +51,24 @@ class CacheEntry:
         has_recurred = self._streak >= min(2**self.divergences // 2, _LONGEST_PROBATION)
         return planner.has_run and trace.is_repeatable and is_measured and has_recurred
 
+    def unplanned_peak(self, start: StartState) -> int:
+        return self._unplanned_peaks(start)[0]
+
+    def _unplanned_peaks(self, start: StartState) -> tuple[int, int]:
+        """As far as is certain, and with every guess allowed in full."""
+        if start not in self._plain_peaks or not self.planner.has_run:
+            problem = self.planner.problem(start)
+            peaks = problem.unplanned_peak(), problem.unplanned_peak_at_most()
+            if not self.planner.has_run:
+                return peaks  # Its backward has yet to be measured.
+            if len(self._plain_peaks) >= _MOST_SCHEDULES:
+                self._plain_peaks.clear()
+            self._plain_peaks[start] = peaks
+        return self._plain_peaks[start]
+
     def schedule(self, limit: Limit, effort: Effort, start: StartState) -> Schedule:
         schedule = self._schedules.get(start)
-        if schedule is None or not (limit.share or _still_suits(schedule, limit.nbytes)):
+        if schedule is None or not (limit.share >= 1 or _still_suits(schedule, limit.nbytes)):
             if len(self._schedules) >= _MOST_SCHEDULES:
                 self._schedules.clear()
             schedule = self._schedules[start] = self.planner.fastest(start, limit, effort)
@@ -62,9 +77,7 @@ class CacheEntry:
     def schedule_to_lend(self, limit: Limit) -> Schedule | None:
         """Its schedule, if that is to keep everything, with room to spare. It never searches."""
         start = self.planner.start_state()
-        if start not in self._plain_peaks:
-            self._plain_peaks = {start: self.planner.problem(start).unplanned_peak_at_most()}
-        if limit.share < 1 and self._plain_peaks[start] > _LENDABLE_SHARE * limit.nbytes:
+        if limit.share < 1 and self._unplanned_peaks(start)[1] > _LENDABLE_SHARE * limit.nbytes:
             return None
         schedule = self.schedule(limit, Effort.GRID, start)
         return schedule if schedule.keeps_everything else None

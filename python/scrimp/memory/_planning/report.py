@@ -19,6 +19,7 @@ from scrimp._planner import (
 )
 from scrimp.memory._planning.budget import BudgetError, Limit, size_text
 from scrimp.memory._planning.schedule import Planner, Schedule, StartState
+from scrimp.memory._profile.trace import Trace
 
 NOTHING_YET = "No step has run under this budget yet, so there is no plan to show."
 
@@ -32,7 +33,7 @@ _COLUMNS = {
 _MOST_ROWS = 12
 
 
-def table(schedule: Schedule) -> str:
+def table(schedule: Schedule, limit: Limit) -> str:
     trace = schedule.planner.trace
     saved = {index for uses in trace.uses for index in uses}
     by_module: dict[str, Counter[int]] = defaultdict(Counter)
@@ -60,15 +61,26 @@ def table(schedule: Schedule) -> str:
     plain = sum(op.seconds for op in trace.ops) + sum(n.cost.seconds for n in trace.nodes if n.cost)
     unplanned = size_text(schedule.planner.problem(schedule.start).unplanned_peak())
     peak, budget = size_text(schedule.peak), size_text(schedule.budget)
+    basis = _basis(trace, schedule.budget, limit)
     return "\n".join(
         [
             *text,
             "",
+            *([f"the budget is {basis}"] if basis else []),
             f"predicted peak: {peak} of a budget of {budget}; {unplanned} without a plan",
             f"predicted time: {1000 * (plain + schedule.seconds):.1f} ms, "
             f"{schedule.seconds / (plain or 1):.1%} more than without a plan",
         ]
     )
+
+
+def _basis(trace: Trace, budget: int, limit: Limit) -> str:
+    """What a percentage is a share of. Nothing for a budget in bytes."""
+    if not limit.share:
+        return ""
+    whole = f"{size_text(budget / limit.share)}, the peak of the largest step so far"
+    text = f"{100 * limit.share:g}% of {whole if limit.share < 1 else 'the peak'} without a plan"
+    return text + ", but with the model's own checkpointing on" * trace.has_checkpoints
 
 
 def plot(schedule: Schedule, path: str | PathLike[str]) -> None:
@@ -106,7 +118,7 @@ def _memory_over_time(schedule: Schedule) -> tuple[list[float], list[float]]:
     return times, levels
 
 
-def refusal(planner: Planner, start: StartState, budget: int) -> BudgetError:
+def refusal(planner: Planner, start: StartState, budget: int, limit: Limit) -> BudgetError:
     """Says why the budget cannot be met, and what can."""
     # Guesses that are left belong to small nodes, or to a step that the profiler kept from us.
     schedule = planner.lowest(start, budget)
@@ -124,7 +136,18 @@ def refusal(planner: Planner, start: StartState, budget: int) -> BudgetError:
                 f"It is {size_text(1.02 * freed, round_up=True)} if the program drops the "
                 "forward's outputs before the backward. "
             )
-    return BudgetError(message + "Raise the budget, or use a smaller batch", budget, lowest)
+    if basis := _basis(planner.trace, budget, limit):
+        message += f"The budget is {basis}. "
+    if planner.trace.has_checkpoints:
+        message += (
+            "memory.fit cannot plan inside a checkpoint, so turn checkpointing off, as "
+            "gradient_checkpointing_disable() does in transformers. Or else raise the budget"
+        )
+    elif limit.share:
+        message += "Raise the share, pass bytes, or start with the largest batch"
+    else:
+        message += "Raise the budget, or use a smaller batch"
+    return BudgetError(message, budget, lowest)
 
 
 def _explain_peak(schedule: Schedule) -> str:

@@ -9,11 +9,11 @@ import torch
 
 from scrimp import _cuda
 from scrimp._planner import RAW, Effort, Problem
-from scrimp._swap.tensor import is_offloaded
 from scrimp.memory._planning.budget import Limit
 from scrimp.memory._planning.forms import Forms
+from scrimp.memory._planning.gradients import GradientHooks, lacks_gradient
 from scrimp.memory._profile.costs import Costs
-from scrimp.memory._profile.trace import Sink, Trace
+from scrimp.memory._profile.trace import Trace
 
 _TAPE_BYTES_PER_OP = 2048
 # CUDA's allocator rounds each size up to a multiple of 512 bytes. It does not split a large block
@@ -27,19 +27,20 @@ class Context(NamedTuple):
     device: torch.device
     costs: Costs
     forms: Forms
+    hooks: GradientHooks
     names: Mapping[int, str]
     """Of the modules, by identity."""
     reserve: int
     """The memory that offloaded weights take while they travel."""
     new_gradient_bytes: int
-    """Of the parameters that had no gradient when the model was last looked at."""
+    """Of the gradients that a backward would have left, when the model was last looked at."""
 
 
 class StartState(NamedTuple):
     """What can differ between two steps with the same trace, and so needs another schedule."""
 
     new_gradients: tuple[bool, ...]
-    """For each sink, whether it has no gradient yet, and so keeps the one that it gets."""
+    """For each sink, whether it has no gradient yet, and keeps the one that it gets."""
     pinned: frozenset[int] = frozenset()
     """The values that the program holds during the backward, which can use them too."""
     held_elsewhere: int = 0
@@ -112,9 +113,19 @@ class Planner:
         self.has_run = False
         self._pinned, self._held_elsewhere, self._non_masks = frozenset[int](), 0, set[int]()
 
-    def start_state(self) -> StartState:
-        """Of a step that begins now, if the program holds what it held the last time."""
-        new_gradients = tuple(map(_keeps_new_gradient, self.trace.sinks))
+    def leaves(self) -> list[torch.Tensor | None]:
+        """For each sink, its leaf, if it has one that is alive."""
+        return [sink.leaf and sink.leaf() for sink in self.trace.sinks]
+
+    def lacking(self) -> list[bool]:
+        """For each sink, whether it has no gradient now."""
+        return [leaf is None or lacks_gradient(leaf) for leaf in self.leaves()]
+
+    def start_state(self, lacking: Sequence[bool] | None = None) -> StartState:
+        """Of a step that begins now, or began with `lacking`, if the program holds what it did."""
+        frees = self.context.hooks.frees
+        pairs = zip(self.leaves(), lacking or self.lacking(), strict=True)
+        new_gradients = tuple(lacks and (leaf is None or not frees(leaf)) for leaf, lacks in pairs)
         return StartState(new_gradients, self._pinned, self._held_elsewhere)
 
     def observe_program(self, start: StartState, changed: set[int]) -> bool:
@@ -134,7 +145,7 @@ class Planner:
 
     def problem(self, start: StartState, remains: Remains | None = None) -> Problem:
         """The trace with its costs as they are known now."""
-        trace, (device, costs, forms, _, reserve, _) = self.trace, self.context
+        trace, (device, costs, forms, _, _, reserve, _) = self.trace, self.context
         sizes = [
             forms.sizes(value, trace.roundings.get(index), can_pack=index not in self._non_masks)
             for index, value in enumerate(trace.values)
@@ -166,8 +177,3 @@ def _overhead_bytes(trace: Trace, device: torch.device) -> int:
         return _TAPE_BYTES_PER_OP * len(trace.ops)
     sizes = [trace.values[index].nbytes for index in {i for used in trace.uses for i in used}]
     return sum(_GPU_LARGE_BLOCK // 2 if n > _GPU_LARGE_BLOCK else -n % _GPU_ROUNDING for n in sizes)
-
-
-def _keeps_new_gradient(sink: Sink) -> bool:
-    leaf = None if sink.leaf is None else sink.leaf()
-    return leaf is None or (leaf.grad is None and not is_offloaded(leaf))

@@ -159,5 +159,11 @@ class Trace(NamedTuple):
     """For each stage, the values that it reads."""
     output_bytes: int
 
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether the model has some of its own, of either of torch's kinds."""
+        is_reentrant = any("Checkpoint" in node.name for node in self.nodes)
+        return is_reentrant or any(op.region for op in self.ops)
+
     def used_bytes(self, stage: int) -> int:
         return sum(self.values[index].nbytes for index in self.uses[stage])
