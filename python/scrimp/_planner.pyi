@@ -23,6 +23,8 @@ class Effort:
     GRID: ClassVar[Effort]
     GREEDY: ClassVar[Effort]
     GENETIC: ClassVar[Effort]
+    @property
+    def value(self) -> int: ...
 
 class Result:
     @property

@@ -139,7 +139,10 @@ def _diamond(*, is_view=False, is_new=True, uncertainty=0, target=-1):
     gradients = [trace.Gradient(100, ~index, is_view) for index in range(2)]
     cost = trace.NodeCost(gradients, 200, uncertainty, [8])
     node = trace.TracedNode(0, 0, "node", 0, cost, [trace.Edge(target, 0, 100)] * 2, [0])
-    op, value = trace.TracedOp([None], [], True, None, "", 0), trace.Value(0, 8, torch.int8, -1, 0)
+    op, value = (
+        trace.TracedOp([None], 0, [], True, None, "", 0),
+        trace.Value(0, 8, torch.int8, -1, 0),
+    )
     forward = [op], [value], [0], {}, [], 0, True, True
     traced = trace.Trace(*forward, [node], [trace.Sink()], [], [[], []], 8)
     rates = planner.Rates({}, 0.0)

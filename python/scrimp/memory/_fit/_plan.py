@@ -2,7 +2,8 @@
 
 The first step with given input shapes has no schedule. It measures its ops, and evicts the cheapest
 values whenever memory nears the budget. It leaves a trace, from which the planner makes a schedule.
-Later steps follow that, and go back to profiling if they take another path.
+Later steps follow that, and go back to profiling if they take another path. Once two shapes have
+taken one path, others borrow a schedule for sizes just above theirs.
 
     model(x) ── Plan._start_step ──┬─ no trace yet ──► ProfilingForward ──► Trace
                                    │                        ▲                 │ Planner
@@ -37,6 +38,7 @@ from scrimp.memory._planning.budget import Limit, free_memory, parse_budget
 from scrimp.memory._planning.cache import Cache, CacheEntry, Signature
 from scrimp.memory._planning.forms import Forms
 from scrimp.memory._planning.gradients import GradientHooks
+from scrimp.memory._planning.lending import Lender
 from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
 from scrimp.memory._profile.costs import Costs, import_meta_kernels
 
@@ -114,7 +116,7 @@ class Plan:
         self._limit, self._effort = parse_budget(budget), effort
         self._forms, self._cache = Forms(offload, compress), Cache()
         self._model, self._params = weakref.ref(model), list(model.parameters())
-        self._gradient_hooks = GradientHooks()
+        self._lender, self._gradient_hooks = Lender(self._cache), GradientHooks()
         self._context: Context | None = None
         self._was_checkpointed = False
         # What `report` describes: an entry, with its last step's limit and missing gradients.
@@ -207,6 +209,10 @@ class Plan:
                 remember = partial(self._remember, signature, limit, True)
                 return _run_without_tape(recorder, schedule, limit, remember, is_block)
 
+        # Otherwise it borrows a schedule, if steps at other sizes show what it will do.
+        if entry is None and self._borrow(recorder, signature, is_block):
+            return None
+
         # The first step with its shapes, or one whose path keeps changing, measures itself.
         if entry is None or not entry.is_settled():
             context = (inputs is None and self._latest and self._context) or self._survey(
@@ -228,6 +234,28 @@ class Plan:
             return _run_without_tape(recorder, schedule, limit, remember, is_block)
         recorder.record(Step(ScheduledForward(schedule, limit, remember)))
 
+    def _borrow(self, recorder: Recorder, signature: Signature, is_block: bool) -> bool:
+        """Starts a step on the schedule of a slightly larger one. False if there is none."""
+        if (family := self._lender.family(signature)) is None:
+            return False
+        if self._limit and 0 < self._limit.share < 1:
+            self._limit = self._limit.after(family.unplanned_peak())
+        limit = self._limit_now(family.any_member.planner.context)
+        if (loan := self._lender.lend(family, limit, self._effort)) is None:
+            return False
+        entry, schedule = loan
+        self._latest = entry, limit, entry.planner.lacking()
+
+        def remember(planner: Planner) -> None:
+            self._lender.note_miss(entry)
+            self._remember(signature, limit, False, planner)
+
+        if schedule.keeps_everything:
+            _run_without_tape(recorder, schedule, limit, remember, is_block)
+        else:
+            recorder.record(Step(ScheduledForward(schedule, limit, remember)))
+        return True
+
     def _remember(
         self, signature: Signature, limit: Limit, has_diverged: bool, planner: Planner
     ) -> None:
@@ -239,7 +267,7 @@ class Plan:
 
     def _count(self, entry: CacheEntry, start: StartState) -> None:
         """A share is of the largest step so far, so that a smaller batch never lowers the limit."""
-        if self._limit and 0 < self._limit.share < 1:
+        if self._limit and 0 < self._limit.share < 1 and not entry.is_predicted:
             self._limit = self._limit.after(entry.unplanned_peak(start))
 
     def _count_latest(self) -> None:

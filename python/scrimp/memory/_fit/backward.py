@@ -256,6 +256,9 @@ class Backward:
         """A backward that overshoots may still belong to a step that can be planned to fit."""
         if schedule.fits or not self._planner.trace.is_repeatable:
             return
+        pairs = zip(self._store.values, self._planner.trace.values, strict=True)
+        if any(value.nbytes < traced.nbytes for value, traced in pairs):
+            return  # The trace is of a larger step.
         if not self._planner.lowest(start, schedule.budget).fits:
             raise refusal(self._planner, start, schedule.budget, self._limit)
 

@@ -31,6 +31,7 @@ from scrimp.memory._saved.weights import follow_modules
 
 # The rest is for what a first run adds: the tape, libraries' caches, and guesses that fall short.
 _USABLE = 0.88
+_FEW_ELEMENTS = 256
 
 Remember = Callable[[Planner], None]
 """Takes the trace that a step has made."""
@@ -137,7 +138,8 @@ class Step:
 class ScheduledForward:
     """Holds and stores what a schedule says. Its `expects_` methods tell if the trace still fits.
 
-    It owns the list of values that have yet to be stored.
+    It fits a step with the same ops whose tensors are no larger, but for a few bytes in all. It
+    owns that count, and the list of values that have yet to be stored.
     """
 
     def __init__(self, schedule: Schedule, limit: Limit, remember: Remember) -> None:
@@ -146,21 +148,33 @@ class ScheduledForward:
         self.tape = Tape(schedule.planner.context, self._trace.roundings)
         self.tape.expect_needed(schedule.needed)
         self._store, self._conversions = self.tape.store, deque(schedule.conversions)
+        self._spare_bytes = schedule.budget >> 7
 
     def expects_op(self, op: Op) -> bool:
-        return op.index < len(self._trace.ops) and op.key == self._trace.ops[op.index].key
+        """Much larger operands are caught here, before there are results to make room for."""
+        if op.index >= len(self._trace.ops):
+            return False
+        traced = self._trace.ops[op.index]
+        return op.key == traced.key and op.elements <= traced.elements * 9 // 8 + _FEW_ELEMENTS
 
     def expects_memory(self, op: Op) -> bool:
         """The program may hold more than it did, or a compressed value may have grown."""
         store, schedule = self._store, self._schedule
+        expected = self._trace.values
+        for index, _ in op.outputs:
+            if index >= len(expected) or expected[index].op != op.index:
+                return False
+            self._spare_bytes -= max(0, store.values[index].nbytes - expected[index].nbytes)
         live = store.live_bytes - store.copied_state + store.stored_bytes
-        return live - schedule.forward_live[op.index] <= schedule.budget >> 6
+        excess = live - schedule.forward_live[op.index]
+        return self._spare_bytes >= 0 and excess <= schedule.budget >> 6
 
     def expects_save(self, position: int, key: SaveKey) -> bool:
-        return position < len(self._trace.saves) and key == self._trace.saves[position]
+        return position < len(self._trace.saves) and key[:2] == self._trace.saves[position][:2]
 
     def expects_end(self, saves: int) -> bool:
-        return (len(self.tape.ops), saves) == (len(self._trace.ops), len(self._trace.saves))
+        trace, counts = self._trace, (len(self.tape.ops), len(self._store.values), saves)
+        return counts == (len(trace.ops), len(trace.values), len(trace.saves))
 
     def before_op(self) -> None:
         while self._conversions and self._conversions[0][0] < len(self.tape.ops):
@@ -203,6 +217,7 @@ class ProfilingForward:
         self.tape, self._store, self._context = tape, tape.store, tape.context
         self._limit, self._remember = limit, remember
         self._ops: list[TracedOp] = []
+        self._has_own_costs = True
         self._evictor = Evictor(tape, self._ops, self._take_over(followed) if followed else 0)
         for index in self._store.held:
             self._evictor.watch(index)
@@ -239,7 +254,8 @@ class ProfilingForward:
         for op, traced in zip(tape.ops, trace.ops, strict=False):
             if op.key != traced.key:
                 break
-            self._ops.append(traced)
+            self._ops.append(traced._replace(elements=op.elements))
+            self._has_own_costs &= op.elements == traced.elements
         tape.expect_needed(None)
         store.forget_later_roundings()
         for buffer in list(store.buffers.values()):
@@ -270,7 +286,7 @@ class ProfilingForward:
         cost = costs.of_op(traits, args, kwargs)
         self._note_unseen_ops(op.index)
         where = self._modules.current, self._region()
-        self._ops.append(TracedOp(op.key, op.inputs, op.is_replayable, cost, *where))
+        self._ops.append(TracedOp(op.key, op.elements, op.inputs, op.is_replayable, cost, *where))
         self._make_room(cost.output_bytes + cost.scratch)
         result = costs.run(cost, traits, args, kwargs)
         store.sweep()
@@ -329,7 +345,7 @@ class ProfilingForward:
             dict(store.roundings),
             tuple(step.keys),
             store.copied_state,
-            all(op.cost.is_measured for op in self._ops if op.cost),
+            self._has_own_costs and all(op.cost.is_measured for op in self._ops if op.cost),
             self._is_repeatable,
             *survey(nodes, outputs, saves, origins, self._context.costs),
         )
@@ -355,7 +371,7 @@ class ProfilingForward:
     def _note_unseen_ops(self, count: int) -> None:
         """The tape adds an op wherever it finds that some kernel has bypassed it."""
         for op in self.tape.ops[len(self._ops) : count]:
-            self._ops.append(TracedOp(op.key, op.inputs, False, None, self._modules.current, 0))
+            self._ops.append(TracedOp(op.key, 0, op.inputs, False, None, self._modules.current, 0))
             self._evictor.watch(op.outputs[0][0])
 
     def _region(self) -> int:

@@ -57,11 +57,13 @@ class Op:
     sequence: int
     """One more than that of its backward node, if it has one."""
     key: list[Any]
-    """Equal for the same op in two steps that take the same path."""
+    """Equal for the same op in two steps that take the same path, at any sizes."""
     inputs: list[int]
     outputs: list[tuple[int, int]]
     """Each value's index, and its position among the results."""
     index: int = 0
+    elements: int = 0
+    """Of all its operands."""
     arguments: Any = None
     settings: Settings = ()
     random: tuple[torch.Generator, torch.Generator] | None = None
@@ -235,7 +237,9 @@ class Tape:
                 self.note_unseen_write(tensor, buffer)
                 op.is_replayable &= not buffer.is_exposed
             op.inputs.append(index := buffer.value)
-        op.key += index, geometry[1], geometry[0]
+        # Externals are numbered otherwise at sizes at which some are copied.
+        op.key += max(index, -1), geometry[0]
+        op.elements += geometry[1].numel()
         return View((index, *geometry))
 
     def _before_write(self, tensor: Tensor) -> bool:
@@ -268,8 +272,8 @@ class Tape:
         op.outputs.append((buffer.value, WRITTEN))
 
     def _makes_mask(self, op: Op, traits: Traits) -> bool:
-        # The key of an op with one tensor has its traits, three facts about that, and one flag.
-        if traits.keeps_masks and len(op.inputs) == 1 and len(op.key) == 5:
+        # The key of an op with one tensor has its traits, two facts about that, and one flag.
+        if traits.keeps_masks and len(op.inputs) == 1 and len(op.key) == 4:
             [source] = op.inputs
             return self.store.values[source].is_mask and source not in self.store.non_masks
         return traits.makes_masks

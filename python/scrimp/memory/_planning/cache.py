@@ -6,10 +6,12 @@ from collections.abc import Hashable
 
 from scrimp._planner import Effort
 from scrimp.memory._planning.budget import Limit
+from scrimp.memory._planning.mixture import Sizes
+from scrimp.memory._planning.prediction import outline
 from scrimp.memory._planning.schedule import Planner, Schedule, StartState
 from scrimp.memory._profile.meter import can_count_memory
 
-Signature = tuple[tuple[int, ...], Hashable]
+Signature = tuple[Sizes, Hashable]
 """The sizes of a call's inputs, and everything else about it that can be seen from outside."""
 
 _MOST_ENTRIES = 64
@@ -25,18 +27,27 @@ class CacheEntry:
     It owns their schedules, all of which are for the trace that was last given to `replace`.
     """
 
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
+    def __init__(self, planner: Planner, *, is_predicted: bool = False) -> None:
+        self.planner, self.is_predicted = planner, is_predicted
+        self.loans = 0
+        """How many steps with other sizes have borrowed its schedules."""
+        self._outline: int | None = None
         self.divergences = 0
         """How often a step has left the schedule that it began on."""
         self._streak = 1  # How many traces in a row have had the same ops.
-        self._schedules: dict[StartState, Schedule] = {}
+        self._schedules: dict[StartState, tuple[Schedule, Effort]] = {}
         self._plain_peaks: dict[StartState, tuple[int, int]] = {}
 
     def replace(self, planner: Planner) -> None:
-        old, new = ([op.key for op in each.trace.ops] for each in (self.planner, planner))
+        old, new = ([op[:2] for op in each.trace.ops] for each in (self.planner, planner))
         self.planner, self._streak = planner, 1 + self._streak * (old == new)
-        self._schedules, self._plain_peaks = {}, {}
+        self._schedules, self._plain_peaks, self._outline = {}, {}, None
+
+    @property
+    def outline(self) -> int:
+        if self._outline is None:
+            self._outline = outline(self.planner.trace)
+        return self._outline
 
     def count_divergence(self) -> None:
         self.divergences += 1
@@ -67,11 +78,14 @@ class CacheEntry:
         return self._plain_peaks[start]
 
     def schedule(self, limit: Limit, effort: Effort, start: StartState) -> Schedule:
-        schedule = self._schedules.get(start)
-        if schedule is None or not (limit.share >= 1 or _still_suits(schedule, limit.nbytes)):
+        """It searches only if it has none that suits, from at least that much effort."""
+        schedule, spent = self._schedules.get(start, (None, effort))
+        is_rough = schedule and schedule.seconds and spent.value < effort.value
+        if schedule is None or is_rough or not (limit.share >= 1 or _suits(schedule, limit.nbytes)):
             if len(self._schedules) >= _MOST_SCHEDULES:
                 self._schedules.clear()
-            schedule = self._schedules[start] = self.planner.fastest(start, limit, effort)
+            schedule = self.planner.fastest(start, limit, effort)
+            self._schedules[start] = schedule, effort
         return schedule
 
     def schedule_to_lend(self, limit: Limit) -> Schedule | None:
@@ -83,7 +97,7 @@ class CacheEntry:
         return schedule if schedule.keeps_everything else None
 
 
-def _still_suits(schedule: Schedule, budget: int) -> bool:
+def _suits(schedule: Schedule, budget: int) -> bool:
     """Free memory drifts from step to step, which is no reason to search again."""
     is_close = schedule.keeps_everything or budget <= 1.1 * schedule.budget
     return budget == schedule.budget or (schedule.fits and schedule.peak <= budget and is_close)
@@ -107,12 +121,16 @@ class Cache:
             self._entries.popitem(last=False)
         return self._entries.setdefault(signature, CacheEntry(planner))
 
+    def dependable(self, kind: Hashable) -> dict[Sizes, CacheEntry]:
+        """The entries that differ only in their sizes, and have never diverged."""
+        return {
+            sizes: entry
+            for (sizes, other), entry in self._entries.items()
+            if other == kind and entry.is_settled() and not entry.divergences
+        }
+
     def next_larger(self, signature: Signature) -> CacheEntry | None:
-        """The smallest entry that has never diverged and whose inputs are nowhere smaller."""
-        larger = [
-            known
-            for known, entry in self._entries.items()
-            if known[1] == signature[1] and all(map(operator.ge, known[0], signature[0]))
-            if entry.is_settled() and not entry.divergences
-        ]
-        return self.get(min(larger, key=lambda known: sum(known[0]))) if larger else None
+        """The smallest dependable entry whose inputs are nowhere smaller."""
+        sizes, kind = signature
+        larger = [known for known in self.dependable(kind) if all(map(operator.ge, known, sizes))]
+        return self.get((min(larger, key=sum), kind)) if larger else None

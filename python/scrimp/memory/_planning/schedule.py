@@ -1,6 +1,6 @@
 """Asks the search in csrc/planner for the schedule of a trace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -113,9 +113,16 @@ class Planner:
         self.has_run = False
         self._pinned, self._held_elsewhere, self._non_masks = frozenset[int](), 0, set[int]()
 
+    def inherit(self, others: Sequence["Planner"], mix: Callable[[list[int]], int]) -> None:
+        """For a trace that is predicted from theirs."""
+        self.has_run = True
+        self._pinned = frozenset[int]().union(*(other._pinned for other in others))
+        self._non_masks = set[int]().union(*(other._non_masks for other in others))
+        self._held_elsewhere = mix([other._held_elsewhere for other in others])
+
     def leaves(self) -> list[torch.Tensor | None]:
         """For each sink, its leaf, if it has one that is alive."""
-        return [sink.leaf and sink.leaf() for sink in self.trace.sinks]
+        return [sink.leaf() if sink.leaf else None for sink in self.trace.sinks]
 
     def lacking(self) -> list[bool]:
         """For each sink, whether it has no gradient now."""
@@ -132,7 +139,7 @@ class Planner:
         """Notes what the program holds, and what it has changed. False if it holds more now."""
         is_foreseen = start.pinned <= self._pinned and start.held_elsewhere <= self._held_elsewhere
         self._pinned = self._pinned - changed | start.pinned
-        self._held_elsewhere = start.held_elsewhere
+        self._held_elsewhere = max(self._held_elsewhere, start.held_elsewhere)
         return is_foreseen
 
     def observe_run(self, non_masks: set[int]) -> None:

@@ -83,7 +83,9 @@ class Rounding(NamedTuple):
 
 class TracedOp(NamedTuple):
     key: list[Any]
-    """Equal for the same op in two steps that take the same path. It starts with the `Traits`."""
+    """Equal in two steps that take the same path, at any sizes. It starts with the `Traits`."""
+    elements: int
+    """Of all its operands."""
     inputs: list[int]
     is_replayable: bool
     cost: OpCost | None
@@ -148,7 +150,7 @@ class Trace(NamedTuple):
     copied_state: int
     """The bytes of buffers that the forward changes, which replays need copies of."""
     is_measured: bool
-    """False if some temporaries are only guessed, as they are while the user's profiler runs."""
+    """False if some costs are of other sizes, or guessed, as while the user's profiler runs."""
     is_repeatable: bool
     """False if it began in the middle of a forward, or if a backward ran inside that."""
     nodes: Sequence[TracedNode]
