@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench.memory import budget, capped, exactness, lossy, optimizers, swap
+from bench.memory import budget, capped, exactness, lengths, lossy, optimizers, swap
 from scrimp.bench.report import Row, add_directory_argument
 
 _SUITES = {
@@ -11,6 +11,7 @@ _SUITES = {
     "swap": swap,
     "capped": capped,
     "budget": budget,
+    "lengths": lengths,
     "exact": exactness,
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bench.memory import models
-from bench.memory.peak import peak_rise, returning_memory
+from bench.memory.peak import peak_rise
 from bench.ranks import on_ranks
 from scrimp import memory
 from scrimp._torch_private import DispatchMode
@@ -18,8 +18,7 @@ _PLAIN_BATCH = 8
 
 
 def largest_batch(device: torch.device) -> list[Row]:
-    with returning_memory():
-        return on_ranks(_largest_batch, 1, device)
+    return on_ranks(_largest_batch, 1, device)
 
 
 def _largest_batch(device: torch.device) -> list[Row]:

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-from bench.memory.budget_contenders import Peaks
-from bench.memory.drift import Timing
-
 _SERIES = {
     "fit": ("memory.fit", "o-"),
     "grid": ("memory.fit, grid plans alone", ".--"),
@@ -15,16 +12,16 @@ _SERIES = {
 }
 
 
-def draw(peaks: Peaks, times: dict[str, Timing], path: Path) -> None:
+def draw(points: dict[str, tuple[int, float]], path: Path) -> None:
+    """Each contender has its peak, and its time over a plain step's."""
     from matplotlib.figure import Figure
 
     figure = Figure((7, 4.2), layout="constrained")
     axes = figure.subplots()
     for kind, (label, style) in _SERIES.items():
-        names = [name for name in times if name.split()[0] == kind]
-        names.sort(key=lambda name: peaks[name][1])
-        memory = [100 * peaks[name][1] / peaks["plain"][1] for name in names]
-        axes.plot(memory, [times[name].ratio for name in names], style, label=label)
+        series = sorted(point for name, point in points.items() if name.split()[0] == kind)
+        memory = [100 * peak / points["plain"][0] for peak, _ in series]
+        axes.plot(memory, [ratio for _, ratio in series], style, label=label)
     axes.set(xlabel="measured peak, % of plain", ylabel="step time, x plain", xlim=0)
     axes.set_title("BERT with 12 layers of width 256, 8x128 tokens", fontsize="medium")
     axes.grid(alpha=0.3)

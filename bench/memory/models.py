@@ -1,6 +1,7 @@
 """The models that budgets are measured on, each with the blocks that users would checkpoint."""
 
 import copy
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,8 @@ class Workload:
     model: nn.Module
     loss: Callable[[nn.Module], Tensor]
     is_block: Callable[[nn.Module], bool]
+    choose_batch: Callable[[int], object] = int
+    """Takes a step's number. No batch is larger than that of step 0."""
 
     def step(self) -> None:
         self.loss(self.model).backward()
@@ -67,6 +70,42 @@ def gpt2(device: torch.device, batch: int = 2) -> Workload:
         lambda model: model(tokens, labels=tokens).loss,
         _named("GPT2Block"),
     )
+
+
+def _of_varying_length(model: Any, block: str, rows: int, longest: int) -> Workload:
+    """Each batch has from a quarter to all of the longest one's tokens."""
+    batch: list[Tensor] = []
+
+    def choose_batch(number: int) -> None:
+        length = random.Random(number).randint(longest // 4, longest) if number else longest
+        batch[:] = [torch.randint(model.config.vocab_size, (rows, length), device=model.device)]
+
+    choose_batch(0)
+    return Workload(
+        model.train(),
+        lambda model: model(input_ids=batch[0], labels=batch[0]).loss,
+        _named(block),
+        choose_batch,
+    )
+
+
+def varying_llama(device: torch.device, width: int = 128) -> Workload:
+    library = _transformers()
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
+    config = library.LlamaConfig(vocab_size=512, num_hidden_layers=6, use_cache=False, **sizes)
+    model = library.LlamaForCausalLM(config).to(device)
+    return _of_varying_length(model, "LlamaDecoderLayer", 4, width)
+
+
+def varying_t5(device: torch.device, width: int = 128) -> Workload:
+    """An encoder and a decoder, with dropout and with attention that is quadratic in memory."""
+    library = _transformers()
+    sizes = {"d_model": width, "d_ff": 4 * width, "d_kv": width // 4, "num_heads": 4}
+    config = library.T5Config(
+        vocab_size=512, num_layers=3, decoder_start_token_id=0, use_cache=False, **sizes
+    )
+    model = library.T5ForConditionalGeneration(config).to(device)
+    return _of_varying_length(model, "T5Block", 4, width)
 
 
 def small_bert(device: torch.device) -> Workload:

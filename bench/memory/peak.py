@@ -1,6 +1,7 @@
 """Peak memory by Linux's count, or on a GPU by the CUDA allocator's."""
 
 import contextlib
+import ctypes
 import gc
 import os
 from collections.abc import Callable, Iterator
@@ -20,17 +21,6 @@ def returning_memory() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def keeping_memory() -> Iterator[None]:
-    """Processes started here keep what they free, as a GPU's allocator does.
-
-    By default glibc hands back its heap now and then, and whichever step comes next takes up to a
-    third longer to fault it in again.
-    """
-    with mock.patch.dict(os.environ, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 40)):
-        yield
-
-
 def status_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
@@ -42,14 +32,32 @@ def process_peak(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if is_gpu else status_bytes("VmHWM")
 
 
+class Baseline:
+    """What the process holds now, once it has handed back what it has freed.
+
+    Otherwise the work that follows could reuse that memory, and hide its peak.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        gc.collect()
+        self._device, self._is_gpu = device, device.type == "cuda"
+        if not self._is_gpu:
+            ctypes.CDLL(None).malloc_trim(0)
+        self._bytes = torch.cuda.memory_allocated(device) if self._is_gpu else status_bytes("VmRSS")
+        self.forget_peak()
+
+    def forget_peak(self) -> None:
+        if self._is_gpu:
+            torch.cuda.reset_peak_memory_stats(self._device)
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def rise(self) -> int:
+        """How far above it the process has been, since `forget_peak`."""
+        return process_peak(self._device) - self._bytes
+
+
 def peak_rise(work: Callable[[], object], device: torch.device) -> int:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = status_bytes("VmRSS")
+    baseline = Baseline(device)
     work()
-    return status_bytes("VmHWM") - before
+    return baseline.rise()

@@ -26,10 +26,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from scrimp import _torch_private
+from scrimp import _cuda, _torch_private
 from scrimp._planner import Effort
 from scrimp._swap.port import Place
 from scrimp.memory._fit import models
+from scrimp.memory._fit.ceiling import Untaped
 from scrimp.memory._fit.session import Recorder, Session, SizeCheck, foreign_pack_hook, thread
 from scrimp.memory._fit.step import ProfilingForward, Remember, ScheduledForward, Step
 from scrimp.memory._fit.tape import Tape
@@ -41,6 +42,7 @@ from scrimp.memory._planning.gradients import GradientHooks
 from scrimp.memory._planning.lending import Lender
 from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
 from scrimp.memory._profile.costs import Costs, import_meta_kernels
+from scrimp.memory._profile.heap import CAN_TRIM, Heap
 
 # With this many times the peak to spare, not even the sizes of a step's saved tensors are checked.
 _AMPLE = 16
@@ -117,6 +119,7 @@ class Plan:
         self._forms, self._cache = Forms(offload, compress), Cache()
         self._model, self._params = weakref.ref(model), list(model.parameters())
         self._lender, self._gradient_hooks = Lender(self._cache), GradientHooks()
+        self._heap = Heap()
         self._context: Context | None = None
         self._was_checkpointed = False
         # What `report` describes: an entry, with its last step's limit and missing gradients.
@@ -220,7 +223,9 @@ class Plan:
             )
             limit = self._limit_now(context)
             remember = partial(self._remember, signature, limit, False)
-            return recorder.record(Step(ProfilingForward(Tape(context), limit, remember)))
+            return recorder.record(
+                Step(ProfilingForward(Tape(context, limit.nbytes), limit, remember))
+            )
 
         # Later ones follow a schedule from the full search, which runs once.
         planner, lacking = entry.planner, entry.planner.lacking()
@@ -296,8 +301,9 @@ class Plan:
             self._forms.calibrate(device)
         names = {id(module): name for name, module in model.named_modules()}
         params, hooks = self._params, self._gradient_hooks
+        heap = self._heap if CAN_TRIM and not _cuda.is_gpu(device) else None
         sizes = models.travelling_bytes(params), models.new_gradient_bytes(params, hooks)
-        self._context = Context(device, costs, self._forms, hooks, names, *sizes)
+        self._context = Context(device, costs, self._forms, hooks, heap, names, *sizes)
         return self._context
 
 
@@ -315,4 +321,5 @@ def _run_without_tape(
     if (limit.share >= 1 or schedule.budget >= _AMPLE * schedule.peak) and not is_block:
         recorder.close()
     else:
-        recorder.check(SizeCheck(schedule.planner.saved_counts, late_step))
+        keep = Untaped(schedule).keep if schedule.planner.context.heap and limit.share < 1 else None
+        recorder.check(SizeCheck(schedule.planner.saved_counts, late_step, keep))

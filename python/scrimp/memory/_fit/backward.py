@@ -81,6 +81,7 @@ class _Executor:
         self._handles, self._keeps_graph = handles, keeps_graph
         self._position = self._loaded = self._prefetched = 0
         self._served: list[weakref.ref[Handle]] = []
+        tape.ceiling.look_again()
 
     def advance(self, stage: int) -> None:
         """Makes what the stage reads, and lends it to the stage's handles."""
@@ -96,6 +97,7 @@ class _Executor:
                 elif action == _planner.STAGE:
                     self._serve(target, is_wanted=stage - target <= _NEARBY_STAGES)
                 elif action == _planner.LOAD:
+                    self._expect(store.values[target].nbytes)
                     # What turned out not to be a mask was never packed, and may have been freed.
                     store.hold(target, tape.recover(target))
                     if self._schedule.forms[target] == SWAPPED:
@@ -107,6 +109,10 @@ class _Executor:
                     store.discard(target)
                 self._position += 1
             self._prefetch()
+        self._expect(self._schedule.stage_bytes[stage])
+
+    def _expect(self, nbytes: int) -> None:
+        self._tape.ceiling.before(nbytes, self._schedule.budget)
 
     def take_back(self) -> None:
         """A graph that is kept does not let go of its handles, so their tensors would pile up."""
@@ -116,6 +122,7 @@ class _Executor:
 
     def _replay(self, op: int, in_place: bool) -> None:
         tape, store = self._tape, self._store
+        self._expect(self._schedule.op_bytes[op])
         for index, storage in tape.replay(tape.ops[op], store.held, in_place=in_place).items():
             if index not in store.held:
                 store.hold(index, storage)

@@ -49,9 +49,17 @@ class Listener(Protocol):
 class SizeCheck:
     """Follows a step that keeps no tape, while it saves no more than an earlier one did."""
 
-    def __init__(self, counts: Sequence[int], late_step: Callable[[int, int], Listener]) -> None:
-        """`late_step` makes a step for the rest, given the saves that matched and others' bytes."""
-        self._counts, self._late_step = counts, late_step
+    def __init__(
+        self,
+        counts: Sequence[int],
+        late_step: Callable[[int, int], Listener],
+        keep: Callable[[Tensor, int], Kept] | None,
+    ) -> None:
+        """`late_step` makes a step for the rest, given the saves that matched and others' bytes.
+
+        `keep` holds a tensor that has passed, given its position.
+        """
+        self._counts, self._late_step, self._keep = counts, late_step, keep
         self._matched = self._unexpected_bytes = 0
         self._failed_at: int | None = None
 
@@ -63,6 +71,10 @@ class SizeCheck:
             self._failed_at = _private.next_sequence_number()
         self._unexpected_bytes += 0 if tensor.is_leaf else tensor.numel() * tensor.itemsize
         return False
+
+    def kept(self, tensor: Tensor) -> Kept:
+        """For the tensor that has just passed."""
+        return self._keep(tensor, self._matched - 1) if self._keep else Kept(tensor)
 
     def successor(self) -> Listener | None:
         """A tape starts at the node after a failure. Any sooner, it would see inside a kernel."""
@@ -184,7 +196,9 @@ class Recorder(SavedTensorHooks):
             except KeyboardInterrupt:
                 self.abandon_step()
                 raise
-        if self._check and not self._check.passes(tensor):
+        if self._check:
+            if self._check.passes(tensor):
+                return self._check.kept(tensor)
             self._listen()
         return Kept(tensor)
 

@@ -145,7 +145,7 @@ class ScheduledForward:
     def __init__(self, schedule: Schedule, limit: Limit, remember: Remember) -> None:
         self._schedule, self._trace = schedule, schedule.planner.trace
         self._limit, self._remember = limit, remember
-        self.tape = Tape(schedule.planner.context, self._trace.roundings)
+        self.tape = Tape(schedule.planner.context, schedule.budget, self._trace.roundings)
         self.tape.expect_needed(schedule.needed)
         self._store, self._conversions = self.tape.store, deque(schedule.conversions)
         self._spare_bytes = schedule.budget >> 7
@@ -181,6 +181,7 @@ class ScheduledForward:
             convert(self._store, self._schedule, [self._conversions.popleft()[1]])
 
     def run(self, op: Op, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.tape.ceiling.before(self._schedule.op_bytes[op.index], self._schedule.budget)
         result = traits.call(*args, **kwargs)
         self.tape.end(op, args, kwargs, result)
         for index, _ in op.outputs:
@@ -243,7 +244,7 @@ class ProfilingForward:
         ops = trace.saves[saves][0] if saves < len(trace.saves) else len(trace.ops)
         output = max((value.nbytes for value in trace.values if value.op <= ops), default=0)
         left = Limit(max(1, schedule.budget - schedule.forward_live[ops] - more - output))
-        forward = cls(Tape(context), limit if limit.share >= 1 else left, remember)
+        forward = cls(Tape(context, left.nbytes), limit if limit.share >= 1 else left, remember)
         forward._first_sequence -= 1
         forward._is_repeatable = False
         return forward
@@ -364,9 +365,11 @@ class ProfilingForward:
         """A share is of what a plain step would have needed so far, which only grows."""
         if limit is not None:
             self._evictor.make_room(needed, limit)
+            self.tape.ceiling.before(needed, limit)
         elif self._limit.share < 1:
-            usable = int(_USABLE * self._limit.given(self._unplanned_peak))
-            self._evictor.make_room(needed, usable - self._context.reserve)
+            budget = self._limit.given(self._unplanned_peak)
+            self._evictor.make_room(needed, int(_USABLE * budget) - self._context.reserve)
+            self.tape.ceiling.before(needed, budget)
 
     def _note_unseen_ops(self, count: int) -> None:
         """The tape adds an op wherever it finds that some kernel has bypassed it."""

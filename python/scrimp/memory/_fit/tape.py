@@ -15,6 +15,7 @@ from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private import recording as _private
 from scrimp._torch_private import settings
 from scrimp._torch_private.settings import Settings
+from scrimp.memory._fit.ceiling import Ceiling
 from scrimp.memory._fit.externals import Externals, changed_input
 from scrimp.memory._fit.store import Buffer, ValueStore
 from scrimp.memory._planning.schedule import Context
@@ -78,8 +79,11 @@ class Tape:
     index, so a tape that is dropped is freed at once.
     """
 
-    def __init__(self, context: Context, roundings: Mapping[int, Rounding] | None = None) -> None:
+    def __init__(
+        self, context: Context, budget: int, roundings: Mapping[int, Rounding] | None = None
+    ) -> None:
         self.context, self.first_sequence = context, _private.next_sequence_number()
+        self.ceiling = Ceiling(context, budget)
         self.ops: list[Op] = []
         self.store = ValueStore(context.forms, self.ops, roundings)
         self.read: set[int] = set()

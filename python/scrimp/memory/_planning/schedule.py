@@ -1,5 +1,6 @@
 """Asks the search in csrc/planner for the schedule of a trace."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from scrimp.memory._planning.budget import Limit
 from scrimp.memory._planning.forms import Forms
 from scrimp.memory._planning.gradients import GradientHooks, lacks_gradient
 from scrimp.memory._profile.costs import Costs
+from scrimp.memory._profile.heap import Heap
 from scrimp.memory._profile.trace import Trace
 
 _TAPE_BYTES_PER_OP = 2048
@@ -28,6 +30,8 @@ class Context(NamedTuple):
     costs: Costs
     forms: Forms
     hooks: GradientHooks
+    heap: Heap | None
+    """None on a GPU, and where the C library cannot hand memory back."""
     names: Mapping[int, str]
     """Of the modules, by identity."""
     reserve: int
@@ -92,6 +96,27 @@ class Schedule:
         return frozenset(index for index, form in enumerate(self.forms) if form >= RAW)
 
     @cached_property
+    def op_bytes(self) -> Sequence[int]:
+        """What each op allocates."""
+        ops = self.planner.trace.ops
+        return [op.cost.output_bytes + op.cost.scratch if op.cost else 0 for op in ops]
+
+    @cached_property
+    def save_bytes(self) -> Sequence[int]:
+        """What is allocated from each save until the next."""
+        times = [*(save[0] for save in self.planner.trace.saves), len(self.op_bytes)]
+        return [sum(self.op_bytes[start:stop]) for start, stop in itertools.pairwise(times)]
+
+    @cached_property
+    def stage_bytes(self) -> Sequence[int]:
+        """What is allocated from the start of each stage until a saved tensor is next read."""
+        trace, uncertainty = self.planner.trace, self.planner.context.costs.uncertainty
+        sizes = [0] * (len(trace.uses) + 1)
+        for node in trace.nodes:
+            sizes[node.stage] += node.cost.extra + uncertainty(node) if node.cost else 0
+        return [size + later for size, later in itertools.pairwise(sizes)]
+
+    @cached_property
     def conversions(self) -> Sequence[tuple[int, int]]:
         """The values to store in a smaller form, each after the op at which it is released."""
         released = self.planner.trace.released
@@ -152,7 +177,7 @@ class Planner:
 
     def problem(self, start: StartState, remains: Remains | None = None) -> Problem:
         """The trace with its costs as they are known now."""
-        trace, (device, costs, forms, _, _, reserve, _) = self.trace, self.context
+        trace, (device, costs, forms, _, _, _, reserve, _) = self.trace, self.context
         sizes = [
             forms.sizes(value, trace.roundings.get(index), can_pack=index not in self._non_masks)
             for index, value in enumerate(trace.values)
