@@ -58,6 +58,7 @@ QUICK = (
     "integrations/test_trainers.py::test_exact_traffic",
     "memory/fit/test_distributed.py",
     "memory/fit/test_loops.py::test_unusual_backwards",
+    "memory/fit/test_new_shapes.py::test_a_step_that_belies",
     "memory/fit/test_planner.py",
     "memory/fit/test_private.py",
     "memory/fit/test_programs.py::*[0-",

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from bench.memory import models
-from bench.memory.contender import Contender, Make, Measured, tensor_peak
+from bench.memory.contender import Contender, Make, Measured
 from scrimp.bench.report import Row, positive
 
 _MODELS = {"llama": models.varying_llama, "t5": models.varying_t5}
@@ -41,15 +41,23 @@ def run(arguments: argparse.Namespace) -> list[Row]:
 
 
 def _race(make: Make, device: torch.device, steps: int) -> list[Row]:
-    """The budget is what checkpoints allocate for the longest batch. Times are sums over steps."""
-    budget, order = tensor_peak(make, device, "checkpoint"), random.Random(0)
-    runs = {name: list[Measured]() for name in ("plain", "checkpoint", "fit")}
+    """Times are sums over the steps.
+
+    The budgets come from checkpoints on the longest batch: how far their process rises, less the
+    tenth by which ours may pass its budget, and what they allocate. On a GPU those are one.
+    """
+    with Contender(make, device, "checkpoint") as trial:
+        rise = max(trial.step().peak for _ in range(3))
+        budgets = {"plain": 0, "checkpoint": 0, "fit at their tensors' peak": trial.tensor_peak()}
+    if device.type == "cpu":
+        budgets["fit at their process's peak"] = int(rise / 1.1)
+    runs, order = {name: list[Measured]() for name in budgets}, random.Random(0)
     with contextlib.ExitStack() as stack:
-        rivals = {n: stack.enter_context(Contender(make, device, n, budget)) for n in runs}
+        rivals = {n: stack.enter_context(Contender(make, device, n, budgets[n])) for n in runs}
         for number in range(1, 1 + _FIRST_STEPS + steps):
             for name in order.sample(list(runs), len(runs)):
                 runs[name].append(rivals[name].step(number))
-        if rivals["fit"].gradient_digest() != rivals["plain"].gradient_digest():
+        if len({rivals[name].gradient_digest() for name in rivals if name != "checkpoint"}) > 1:
             raise AssertionError("fit changed the gradients")
 
     def ratio(name: str, field: str, start: int = 0) -> float:
@@ -64,7 +72,7 @@ def _race(make: Make, device: torch.device, steps: int) -> list[Row]:
             "in CPU time": ratio(name, "cpu_seconds", _FIRST_STEPS),
             "with the first steps": ratio(name, "cpu_seconds"),
             "peak, MiB": max(each.peak for each in run) / 2**20,
-            "budget, MiB": budget / 2**20 if name == "fit" else None,
+            "budget, MiB": budgets[name] / 2**20 or None,
         }
         for name, run in runs.items()
     ]

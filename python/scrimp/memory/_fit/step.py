@@ -110,7 +110,12 @@ class Step:
         self.keys.append(key)
         self.saves.append((_private.next_sequence_number() - 1, count * tensor.itemsize))
         self.handles.append(weakref.ref(handle) if handle else None)
-        return handle or Kept(tensor)
+        if handle is not None:
+            return handle
+        if type(tensor) is not Tensor:
+            return Kept(tensor)
+        with _private.without_dispatch_modes():  # The tape need not see a weight's view detached.
+            return Kept(tensor)
 
     def abandon(self) -> None:
         self._forward.close()
@@ -162,9 +167,10 @@ class ScheduledForward:
         store, schedule = self._store, self._schedule
         expected = self._trace.values
         for index, _ in op.outputs:
-            if index >= len(expected) or expected[index].op != op.index:
+            if index >= len(expected) or (traced := expected[index]).op != op.index:
                 return False
-            self._spare_bytes -= max(0, store.values[index].nbytes - expected[index].nbytes)
+            if (excess := store.values[index].nbytes - traced.nbytes) > 0:
+                self._spare_bytes -= excess
         live = store.live_bytes - store.copied_state + store.stored_bytes
         excess = live - schedule.forward_live[op.index]
         return self._spare_bytes >= 0 and excess <= schedule.budget >> 6

@@ -126,12 +126,13 @@ class ValueStore:
             self._forget(self._dead.pop())
 
     def buffer_of(self, tensor: Tensor) -> Buffer | None:
-        self.sweep()
+        if self._dead:
+            self.sweep()
         return self.buffers.get(id(tensor.untyped_storage())) if has_storage(tensor) else None
 
-    def add(self, value: Value, tensor: Tensor, sequence: int) -> Buffer:
+    def add(self, value: Value, tensor: Tensor, storage: UntypedStorage, sequence: int) -> Buffer:
         self.values.append(value)
-        return self._track(len(self.values) - 1, tensor, sequence)
+        return self._track(len(self.values) - 1, tensor, storage, sequence)
 
     def overwrite(self, value: Value, buffer: Buffer, sequence: int) -> None:
         """The new value takes over the buffer, and the old one is gone unless it was copied."""
@@ -151,8 +152,8 @@ class ValueStore:
         """The program gets a value again, in this tensor, from a backward inside the forward."""
         self.sweep()
         self.released.pop(index, None)
-        if id(tensor.untyped_storage()) not in self.buffers:
-            self.mark_saved(self._track(index, tensor, sequence))
+        if id(storage := tensor.untyped_storage()) not in self.buffers:
+            self.mark_saved(self._track(index, tensor, storage, sequence))
         self.drop(index)
 
     def survivors(self) -> Iterator[tuple[Buffer, UntypedStorage]]:
@@ -168,11 +169,10 @@ class ValueStore:
     def note_released(self, index: int, op: int) -> None:
         self.released.setdefault(index, op)
 
-    def _track(self, index: int, tensor: Tensor, sequence: int) -> Buffer:
-        storage = tensor.untyped_storage()
+    def _track(self, index: int, tensor: Tensor, storage: UntypedStorage, sequence: int) -> Buffer:
         buffer = Buffer(storage, self._dead.append)
-        buffer.track(tensor, id(storage), index, sequence)
-        self.buffers[id(storage)] = self.homes[index] = buffer
+        buffer.track(tensor, identity := id(storage), index, sequence)
+        self.buffers[identity] = self.homes[index] = buffer
         self.live_bytes += self.values[index].nbytes
         return buffer
 

@@ -1,7 +1,7 @@
 """Records a forward's ops, and runs them again."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,9 @@ from scrimp.memory._saved.weights import is_weight
 
 WRITTEN = -1
 """In place of a position among an op's results, for a value that it writes over an input."""
+
+# `isinstance(x, Tensor)` is slow to say no.
+_SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
 replaying = _private.without_autocast
 """The context for replays. The tape holds ops as autocast left them, so it must not act again."""
@@ -93,6 +96,7 @@ class Tape:
         self._needed: Container[int] | None = None
         self._externals = Externals(self.store.copy_state)
         self._external_operands: list[int] = []  # The storages of those of the op under way.
+        self._written: Sequence[Tensor] = ()  # The operands that it changes.
         self._settings_count = settings.ON_GPU if self._is_on_gpu else settings.ON_CPU
         self._checksums: dict[int, Checksum] = {}  # Of values that the program could still change.
         self.aliased: list[tuple[Tensor, Buffer]] = []
@@ -118,7 +122,8 @@ class Tape:
             for tensor in statistics.values():
                 self._before_write(tensor)
             args = tuple(_Statistic(a) if i in statistics else a for i, a in enumerate(args))
-        for tensor in traits.written_tensors(args, kwargs) if traits.written else ():
+        self._written = traits.written_tensors(args, kwargs) if traits.written else ()
+        for tensor in self._written:
             op.is_replayable &= self._before_write(tensor)
         positional = self._describe(args, op)
         named = kwargs and dict(zip(kwargs, self._describe(kwargs.values(), op), strict=True))
@@ -145,10 +150,13 @@ class Tape:
         store.sweep()
         # Only a custom autograd function turns both off. Its kernels may bypass the dispatcher.
         is_in_function = not (op.is_grad_enabled or _private.is_forward_ad_enabled())
-        for tensor in traits.written_tensors(args, kwargs) if traits.written else ():
+        written, self._written = self._written, ()
+        for tensor in written:
             buffer = store.buffer_of(tensor)
             if buffer is not None and store.values[buffer.value].op != op.index:
                 self._overwrite(buffer, op, tensor)
+            if tensor is result and buffer is not None:
+                result = ()  # An op that works in place has made nothing else.
         for position, tensor in enumerate(
             (result,) if type(result) is Tensor else flat_results(result)
         ):
@@ -161,7 +169,7 @@ class Tape:
                 is_cast = traits.func is _torch_private.CAST and op.is_replayable and not op.inputs
                 value = Value(op.index, nbytes, dtype, -1, is_mask, is_cast and is_weight(args[0]))
                 op.outputs.append((len(store.values), position))
-                buffer = store.add(value, tensor, op.sequence)
+                buffer = store.add(value, tensor, storage, op.sequence)
                 if is_in_function or traits.makes_blanks:
                     buffer.watch(tensor)
         for tensor in traits.updated_statistics(args).values() if traits.statistics else ():
@@ -214,10 +222,11 @@ class Tape:
     def _describe(self, arguments: Any, op: Op) -> list[Any]:
         described = []
         for argument in arguments:
-            if isinstance(argument, Tensor):
+            if (kind := type(argument)) is list:
+                if argument and type(argument[0]) is not int:
+                    argument = self._describe(argument, op)
+            elif kind is Tensor or (kind not in _SCALARS and isinstance(argument, Tensor)):
                 argument = self._describe_tensor(argument, op)
-            elif type(argument) is list and argument and type(argument[0]) is not int:
-                argument = self._describe(argument, op)
             described.append(argument)
         return described
 
@@ -234,6 +243,8 @@ class Tape:
             self._external_operands.append(id(storage))
             external = self._externals.read(storage, tensor, geometry) if op.is_replayable else None
             index, op.is_replayable = ~(external or 0), external is not None
+            # Externals are numbered otherwise at sizes at which some are copied.
+            op.key += -1, geometry[0]
         else:
             if buffer.is_watched:
                 self._watched_inputs.append((tensor, buffer))
@@ -241,9 +252,8 @@ class Tape:
                 self.note_unseen_write(tensor, buffer)
                 op.is_replayable &= not buffer.is_exposed
             op.inputs.append(index := buffer.value)
-        # Externals are numbered otherwise at sizes at which some are copied.
-        op.key += max(index, -1), geometry[0]
-        op.elements += geometry[1].numel()
+            op.key += index, geometry[0]
+        op.elements += tensor.numel()
         return View((index, *geometry))
 
     def _before_write(self, tensor: Tensor) -> bool:
@@ -288,7 +298,7 @@ class Tape:
         """The op's values. Only with `in_place` may it change an input."""
         assert op.traits is not None
         made, operands = {}, {index: inputs[index] for index in op.inputs}
-        for index in self._checksums.keys() & operands.keys():
+        for index in self._checksums.keys() & operands.keys() if self._checksums else ():
             error = partial(changed_input, op.traits.name, "that the forward made")
             self._checksums[index].require_same(operands[index], error)
         for index, position in op.outputs:
@@ -313,12 +323,14 @@ class Tape:
                 if op.random and state is not None:
                     op.random[0].set_state(state)
         results = [result] if type(result) is Tensor else list(flat_results(result))
-        made |= {i: results[at].untyped_storage() for i, at in op.outputs if at != WRITTEN}
-        if any(storage.nbytes() < self.store.values[i].nbytes for i, storage in made.items()):
-            raise RuntimeError(
-                f"memory.fit ran {op.traits.name} again and got a smaller result, so it cannot "
-                "replay that op. Raise the budget, or remove() the plan"
-            )
+        for index, position in op.outputs:
+            if position != WRITTEN:
+                made[index] = results[position].untyped_storage()
+            if made[index].nbytes() < self.store.values[index].nbytes:
+                raise RuntimeError(
+                    f"memory.fit ran {op.traits.name} again and got a smaller result, so it "
+                    "cannot replay that op. Raise the budget, or remove() the plan"
+                )
         return made
 
     def _build(self, argument: Any, traits: Traits, operands: Mapping[int, UntypedStorage]) -> Any:

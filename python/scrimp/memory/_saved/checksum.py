@@ -17,7 +17,9 @@ _COLUMNS = 509
 _ROW_BYTES = 8 * _COLUMNS
 # A CRC is slower for each byte, and quicker to start.
 _LARGEST_FOR_CRC = 1 << 15
+_Stretch = ctypes.c_char * _LARGEST_FOR_CRC
 _SAMPLED_ROWS, _LARGEST_READ_WHOLE = 256, 1 << 24
+_HOST = torch.device("cpu")
 
 
 class Checksum:
@@ -44,11 +46,11 @@ class Checksum:
 
     def _of(self, storage: UntypedStorage) -> Tensor | int:
         span, device = self._span, storage.device
-        is_on_host = device.type == "cpu" and not _cuda.is_gpu(device)
+        is_on_host = device == _HOST and not _cuda.is_gpu(device)
+        if is_on_host and 0 < len(span) <= _LARGEST_FOR_CRC:
+            return _crc(storage.data_ptr() + span.start, len(span))
         if not span or device.type == "meta":
             return 0
-        if is_on_host and len(span) <= _LARGEST_FOR_CRC:
-            return _crc(storage.data_ptr() + span.start, len(span))
         first = -(-span.start // 8)
         rows = max(0, span.stop - 8 * first) // _ROW_BYTES
         step = max(1, -(-rows // _SAMPLED_ROWS)) if self._is_sampled else 1
@@ -56,9 +58,10 @@ class Checksum:
         head_stop = min(8 * first, span.stop)
         edges = range(span.start, head_stop), range(head_stop + rows * _ROW_BYTES, span.stop)
         with _private.without_dispatch_modes():
-            parts = [View((0, torch.uint8, (len(e),), (1,), e.start)).over(storage) for e in edges]
-            sums = torch.cat([View((0, *body)).over(storage).sum(0).view(torch.uint8), *parts])
-        return _crc(sums.data_ptr(), len(sums)) if is_on_host else sums
+            sums = View((0, *body)).over(storage).sum(0).view(torch.uint8)
+            parts = (View((0, torch.uint8, (len(e),), (1,), e.start)) for e in edges if e)
+            sums = torch.cat([sums, *(part.over(storage) for part in parts)])
+        return _crc(sums.data_ptr(), sums.numel()) if is_on_host else sums
 
 
 def is_too_wide(span: range, tensor: Tensor) -> bool:
@@ -67,7 +70,8 @@ def is_too_wide(span: range, tensor: Tensor) -> bool:
 
 
 def _crc(address: int, nbytes: int) -> int:
-    return zlib.crc32(ctypes.string_at(address, nbytes))
+    """Of `_LARGEST_FOR_CRC` bytes at most, which are read where they lie."""
+    return zlib.crc32(memoryview(_Stretch.from_address(address))[:nbytes])
 
 
 def _require_equal(old: Tensor | int, new: Tensor | int, error: Callable[[], Exception]) -> None:

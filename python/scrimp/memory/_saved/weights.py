@@ -34,6 +34,8 @@ def is_weight(tensor: Tensor) -> bool:
     The model or autocast's cache holds that memory, so storing it elsewhere would free nothing.
     """
     base = _torch_private.base(tensor)
+    if type(base) is nn.Parameter:  # `isinstance` would go through its metaclass.
+        return True
     return isinstance(base, nn.Parameter) or isinstance(cast_leaf(base), nn.Parameter)
 
 
