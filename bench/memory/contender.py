@@ -93,7 +93,7 @@ class _Server:
         digest = hashlib.sha256()
         for param in self._workload.model.parameters():
             if param.grad is not None:
-                digest.update(param.grad.cpu().contiguous().numpy())
+                digest.update(param.grad.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
 

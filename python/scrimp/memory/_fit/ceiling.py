@@ -13,8 +13,10 @@ from scrimp.memory._profile.heap import resident_bytes
 from scrimp.memory._saved.guards import Kept
 
 # How far past the budget the process may go, and the least that is worth a trim.
-_SLACK, _LEAST_SLACK = 1 / 40, 1 << 20
+_SLACK = 1 / 40
 _WORTHWHILE, _LEAST_WORTHWHILE = 1 / 64, 1 << 19
+# Below this, trims would take much of a step's time to save what no process would miss.
+_LEAST_RISE = 16 << 20
 
 
 class Ceiling:
@@ -40,7 +42,7 @@ class Ceiling:
         self._room -= nbytes
         if self._room >= 0 or (heap := self._heap) is None:
             return
-        top = self._base + budget + max(int(_SLACK * budget), _LEAST_SLACK)
+        top = self._base + max(budget + int(_SLACK * budget), _LEAST_RISE)
         if (resident := resident_bytes()) + nbytes > top:
             least = max(int(_WORTHWHILE * budget), _LEAST_WORTHWHILE)
             if (used := heap.used_bytes()) is None or resident - used > least:

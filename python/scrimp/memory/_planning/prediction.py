@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from scrimp.memory._planning.compact import Computed
 from scrimp.memory._planning.mixture import Mixture
 from scrimp.memory._profile.trace import (
     Edge,
@@ -65,7 +66,10 @@ class _Predictor:
                 for each in across("saves")
             ),
             copied_state=self._temporary([trace.copied_state for trace in traces]),
-            nodes=tuple(map(self._node, across("nodes"))),
+            # Only a search reads the nodes, which are most of a trace.
+            nodes=Computed(
+                len(traces[0].nodes), lambda i: self._node([t.nodes[i] for t in traces])
+            ),
             output_bytes=self._field(traces, "output_bytes"),
         )
 

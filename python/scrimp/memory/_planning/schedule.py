@@ -1,16 +1,18 @@
 """Asks the search in csrc/planner for the schedule of a trace."""
 
 import itertools
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
 from scrimp import _cuda
 from scrimp._planner import RAW, Effort, Problem
 from scrimp.memory._planning.budget import Limit
+from scrimp.memory._planning.compact import packed_rows
 from scrimp.memory._planning.forms import Forms
 from scrimp.memory._planning.gradients import GradientHooks, lacks_gradient
 from scrimp.memory._profile.costs import Costs
@@ -99,7 +101,7 @@ class Schedule:
     def op_bytes(self) -> Sequence[int]:
         """What each op allocates."""
         ops = self.planner.trace.ops
-        return [op.cost.output_bytes + op.cost.scratch if op.cost else 0 for op in ops]
+        return array("q", (op.cost.output_bytes + op.cost.scratch if op.cost else 0 for op in ops))
 
     @cached_property
     def save_bytes(self) -> Sequence[int]:
@@ -114,7 +116,7 @@ class Schedule:
         sizes = [0] * (len(trace.uses) + 1)
         for node in trace.nodes:
             sizes[node.stage] += node.cost.extra + uncertainty(node) if node.cost else 0
-        return [size + later for size, later in itertools.pairwise(sizes)]
+        return array("q", map(sum, itertools.pairwise(sizes)))
 
     @cached_property
     def conversions(self) -> Sequence[tuple[int, int]]:
@@ -191,16 +193,28 @@ class Planner:
     def safest(self, start: StartState, limit: Limit, remains: Remains) -> Schedule | None:
         """From a quick search, if one fits with every guessed cost allowed in full."""
         fields = self.problem(start, remains).safest(limit, Effort.GREEDY)
-        return None if fields is None else Schedule(self, start, **fields)
+        return None if fields is None else self._schedule(start, fields)
 
     def fastest(
         self, start: StartState, limit: Limit, effort: Effort, remains: Remains | None = None
     ) -> Schedule:
         """The fastest that fits, or else the lowest."""
-        return Schedule(self, start, **self.problem(start, remains).fastest(limit, effort))
+        return self._schedule(start, self.problem(start, remains).fastest(limit, effort))
 
     def lowest(self, start: StartState, budget: int) -> Schedule:
-        return Schedule(self, start, **self.problem(start).lowest(budget))
+        return self._schedule(start, self.problem(start).lowest(budget))
+
+    def _schedule(self, start: StartState, fields: dict[str, Any]) -> Schedule:
+        fields |= {name: packed_rows(fields[name]) for name in ("timeline", "stages")}
+        fields |= {name: array("q", fields[name]) for name in ("forward_live", "stage_ends")}
+        fields["backward"] = list(map(_shared, fields["backward"]))
+        return Schedule(self, start, **fields)
+
+
+@lru_cache(1 << 15)
+def _shared(instruction: tuple[int, int]) -> tuple[int, int]:
+    """The schedules for different sizes have mostly the same instructions."""
+    return instruction
 
 
 def _overhead_bytes(trace: Trace, device: torch.device) -> int:
