@@ -18,7 +18,7 @@ from scrimp.memory._planning.schedule import Planner, Schedule
 _MOST_PREDICTED = 32
 _SIGNIFICANT_BITS = 4
 _CLOSE = 1 + 2 ** (1 - _SIGNIFICANT_BITS)
-# The full search takes about as long as it saves in this many steps.
+# The full search is slow, so it waits until a schedule has been used this often.
 _LOANS_BEFORE_FULL_SEARCH = 64
 _LONGEST_PAUSE = 64
 
