@@ -82,6 +82,8 @@ QUICK = (
     "optim/test_fsdp.py::test_it_matches_torch",
     "optim/test_lion_ademamix.py",
     "optim/test_listed.py",
+    "optim/test_muon.py",
+    "optim/test_muon_groups.py",
     "optim/test_offload.py::test_results_equal",
     "packaging/test_machine_code.py",
     "support/test_ranks.py::test_calls_of_any_size",

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.convergence import batches, finetune, images, optimizers, skewed, words
+from bench.convergence import batches, finetune, images, muon, optimizers, skewed, words
 from bench.convergence.runs import Result, Settings
 from bench.data import FASHION_MNIST
 from scrimp.bench.report import Row, positive
@@ -21,15 +21,17 @@ _SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     **skewed.SUITES,
     **finetune.SUITES,
     "optimizers": optimizers.compare,
+    "muon": muon.alone,
 }
 _IMAGE_SUITES = ("mlp", "mlp-momentum", "convnet")
+_IN_ONE_PROCESS = {"optimizers", "muon"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
     parser.add_argument("--seeds", type=positive, default=3, help="fine-tuning always takes one")
     parser.add_argument("--steps", type=positive, help="by default, each suite's own")
-    parser.add_argument("--runs", nargs="+", default=[], help="of the distributed suites; or all")
+    parser.add_argument("--runs", nargs="+", default=[], help="by default, all of each suite")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="training loss against bytes")
 
@@ -50,8 +52,8 @@ def _check_needs(arguments: argparse.Namespace) -> None:
             raise SystemExit(f"this run needs {module}; pip install it")
     if arguments.plot and not arguments.plot.parent.is_dir():
         raise SystemExit(f"cannot write {arguments.plot}; name a file in an existing folder")
-    if arguments.plot and arguments.suites == ["optimizers"]:
-        raise SystemExit("the optimizers suite sends no bytes, so there is nothing to plot")
+    if arguments.plot and set(arguments.suites) <= _IN_ONE_PROCESS:
+        raise SystemExit(f"{arguments.suites} send no bytes, so there is nothing to plot")
 
 
 def run(arguments: argparse.Namespace) -> list[Row]:
@@ -66,7 +68,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     results = {suite: _SUITES[suite](settings) for suite in arguments.suites}
     if arguments.plot:
         _plot(
-            {suite: runs for suite, runs in results.items() if suite != "optimizers"},
+            {suite: runs for suite, runs in results.items() if suite not in _IN_ONE_PROCESS},
             arguments.plot,
         )
     return [row for suite, runs in results.items() for row in _rows(suite, runs)]

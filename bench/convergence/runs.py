@@ -54,11 +54,15 @@ def _each(
     return results
 
 
-def on_each_seed(
-    train: Train, settings: Settings, names: Iterable[str], ranks: int = 4
-) -> dict[str, list[Result]]:
+def chosen_runs(settings: Settings, names: Iterable[str]) -> list[str]:
     names = list(names)
     chosen = [name for name in names if name in settings.runs or not settings.runs]
     if not chosen:
         raise SystemExit(f"a suite has none of the runs {list(settings.runs)}; choose from {names}")
-    return on_ranks(_each, ranks, settings.device, train, settings, chosen)
+    return chosen
+
+
+def on_each_seed(
+    train: Train, settings: Settings, names: Iterable[str], ranks: int = 4
+) -> dict[str, list[Result]]:
+    return on_ranks(_each, ranks, settings.device, train, settings, chosen_runs(settings, names))

@@ -55,6 +55,8 @@ for _name in (
     "dequantize",
     "pack_indices",
     "unpack_indices",
+    "muon_momentum",
+    "normalize",
 ):
     torch.library.register_fake(f"scrimp::{_name}", _check_devices)
 

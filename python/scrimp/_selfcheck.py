@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from scrimp import _ops, reference
+from scrimp import _muon_ops, _ops, reference
 from scrimp.optim._rule import STATE_BITS
 from scrimp.optim._state import flat_dtype, flat_length
 
@@ -139,6 +139,25 @@ def _owner_step(device: torch.device) -> None:
     _assert_close(residual, expected)
 
 
+def _muon_momentum(device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        gradient, expected, direction = _random(dtype), _random(), _random(dtype).to(device)
+        buffer, counter = expected.to(device, copy=True), torch.zeros((), device=device)
+        hyper = [0, 0, 1, 0, 0, 0.9, 1]
+        call = _ops.RuleCall("muon", hyper, 32, [direction], ([buffer], [], []), [0], [0])
+        _muon_ops.momentum(call, [gradient.to(device)], [counter])
+        _assert_close(direction, reference.muon_momentum(gradient, expected, 0.9).to(dtype))
+        _assert_close(buffer, expected)
+
+
+def _normalize(device: torch.device) -> None:
+    for dtype in _ops.FLOAT_TYPES:
+        matrices = torch.stack([_random(dtype), 3 * _random(dtype)])[:, None]
+        output = torch.zeros_like(matrices, device=device)
+        _muon_ops.normalize(matrices.to(device), output, 1e-7)
+        _assert_close(output, reference.normalize(matrices, 1e-7))
+
+
 def _packed_state(device: torch.device) -> None:
     for bits, signed in ((8, True), (8, False), (4, True), (4, False)):
         # Values on the levels, with the top one in every group, have to come back as they were.
@@ -217,6 +236,8 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     **{f"{rule} step": partial(_step, rule) for rule in _HYPERS},
     "specialised steps": _specialised_steps,
     "owner's step": _owner_step,
+    "Muon's momentum": _muon_momentum,
+    "Muon's normalisation": _normalize,
     "8-bit and 4-bit state": _packed_state,
     "gradient norm": _norm,
     "masks": _masks,

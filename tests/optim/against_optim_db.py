@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import scrimp
-from tests.optim.helpers import new_params, train
+from tests.optim.helpers import FULL, new_params, train
 from tests.support import backends
 from tests.support.tensors import SIZES
 
@@ -82,5 +82,5 @@ def outcomes(info, device):
 
 
 with backends.use(sys.argv[1]) as device:
-    ours = [info for info in optim_db if info.optim_cls.__name__ in scrimp.optim.__all__]
+    ours = [info for info in optim_db if info.optim_cls.__name__ in FULL]
     print(json.dumps({info.optim_cls.__name__: outcomes(info, device) for info in ours}))

@@ -34,6 +34,9 @@ KERNELS = {
     "Dequantize": (STORE,),
     "PackIndices": (LOAD,),
     "UnpackIndices": (STORE,),
+    "Momentum": (LOAD, STORE),
+    "Normalize": (LOAD, STORE),
+    "MatrixNorm": (),
     "PrepareStep": (),
     "add_up": (),
 }

@@ -9,6 +9,7 @@ from scrimp.bench import (
     _activation_cases,
     _balanced_cases,
     _kernel_cases,
+    _muon_cases,
     _optimizer_cases,
     _owner_cases,
 )
@@ -32,6 +33,7 @@ _ANY_DTYPE: dict[str, Case] = {
     "norm": _kernel_cases.norm,
     **_balanced_cases.CASES,
     **_optimizer_cases.CASES,
+    **_muon_cases.CASES,
     **_owner_cases.CASES,
     **_activation_cases.CASES,
 }
@@ -41,7 +43,7 @@ FLOAT32_ONLY: dict[str, Callable[[int, torch.device], list[Contender]]] = {
     "pack-indices": partial(_activation_cases.indices, False),
     "unpack-indices": partial(_activation_cases.indices, True),
 }
-FIXED_SIZES = _optimizer_cases.FIXED_SIZES | _owner_cases.FIXED_SIZES
+FIXED_SIZES = _optimizer_cases.FIXED_SIZES | _muon_cases.FIXED_SIZES | _owner_cases.FIXED_SIZES
 KERNEL_OPS = [*_ANY_DTYPE, *FLOAT32_ONLY]
 
 

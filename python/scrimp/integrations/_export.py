@@ -15,7 +15,15 @@ from scrimp.integrations import _rank_files
 from scrimp.optim._checkpoint import PACKED_KEY, StateDict, plain_groups
 
 _OPTIMIZER_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
-_FUSED = (optim.SGD, optim.Adagrad, optim.RMSprop, optim.Adam, optim.AdEMAMix, optim.Lion)
+_FUSED = (
+    optim.Muon,
+    optim.SGD,
+    optim.Adagrad,
+    optim.RMSprop,
+    optim.Adam,
+    optim.AdEMAMix,
+    optim.Lion,
+)
 
 
 def export_checkpoint(
@@ -111,15 +119,21 @@ def _through(
 ) -> StateDict:
     """Loads it into an optimizer over empty parameters, which checks, unpacks and exports it."""
 
-    def empty_param(number: int) -> Tensor:
+    def empty_param(number: int, group: dict[str, Any]) -> Tensor:
         state = saved["state"].get(number, {})
         if "shape" in state:
             dtype = torch.complex64 if number in complex_numbers else torch.float32
             return torch.empty(state["shape"].tolist(), dtype=dtype)
-        arrays = [state[slot.name] for slot in kind.rule.slots if slot.name in state]
-        return torch.empty_like(arrays[0]) if arrays else torch.empty(0)
+        arrays = [
+            state[slot.name] for slot in kind.rule.for_group(group).slots if slot.name in state
+        ]
+        return torch.empty_like(arrays[0]) if arrays else torch.empty(0, 0)
 
-    groups = [{"params": list(map(empty_param, g["params"]))} for g in saved["param_groups"]]
+    groups = [
+        {"params": [empty_param(number, group) for number in group["params"]]}
+        | ({"use_muon": group["use_muon"]} if "use_muon" in group else {})
+        for group in saved["param_groups"]
+    ]
     optimizer: optim.FusedOptimizer = kind(groups)
     optimizer.load_state_dict(saved)
     return optimizer.export_state_dict()

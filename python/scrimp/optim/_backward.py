@@ -92,7 +92,7 @@ class BackwardStepper:
                 "the last of several backwards inside `with optimizer.accumulate():`"
             )
         if number not in self._options_used:
-            optimizer.rule.check_combinations(group)
+            optimizer.rule.for_group(group).check_combinations(group)
             self._options_used[number] = self._options_of(group)
         if not self._stepped:
             self._refuse_ddp()
@@ -104,7 +104,7 @@ class BackwardStepper:
 
     def _options_of(self, group: Group) -> tuple[object, ...]:
         """A tensor counts by identity and version, so that the host need not wait for it."""
-        hyper = self._optimizer.rule.call(group).hyper
+        hyper = self._optimizer.rule.for_group(group).call(group).hyper
         return tuple((id(x), version(x)) if isinstance(x, Tensor) else x for x in hyper)
 
     def finish(self, *, has_loss_scale: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,17 +81,7 @@ class Batch:
         loss_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
     ) -> None:
-        kernel = partial(
-            _ops.step,
-            stochastic=self.group["stochastic_rounding"],
-            grad_norm=grad_norm,
-            loss_scale=loss_scale,
-            found_inf=found_inf,
-        )
-        if self._is_streamed:
-            _streaming.step(self.call, self.gradients, self.counters, kernel)
-        else:
-            kernel(self.call, self.gradients, self.counters)
+        self._step(grad_norm=grad_norm, loss_scale=loss_scale, found_inf=found_inf)
         self._staging.write_back()
         for whole, rows, values in self._row_copies:
             whole[rows] = values
@@ -101,6 +92,22 @@ class Batch:
                 _edits.forget_edits(state, names)
         # A DTensor's version counter is not its shard's.
         torch.autograd.graph.increment_version(self._sharded)
+
+    def _step(self, **scales: Any) -> None:
+        kernel = partial(_ops.step, stochastic=self.group["stochastic_rounding"], **scales)
+        self._launch(kernel, self.call, self.gradients, self.counters)
+
+    def _launch(
+        self,
+        kernel: _streaming.Kernel,
+        call: _ops.RuleCall,
+        gradients: list[Tensor],
+        counters: list[Tensor],
+    ) -> None:
+        if self._is_streamed:
+            _streaming.step(call, gradients, counters, kernel)
+        else:
+            kernel(call, gradients, counters)
 
 
 AnyBatch = Batch | ListedBatch | EagerBatch
@@ -125,6 +132,8 @@ def batches_for(
     lister: Lister | None,
 ) -> list[AnyBatch]:
     """For consecutive parameters of one group, those batches that have anything to step."""
+    rule = rule.for_group(group)
+    lister = None if rule.batch_type else lister
     if lister and (listed := ListedBatch.of(rule, group, params, first_key, lister)):
         return [listed] if listed.gradients else []
     by_device: dict[int, list[tuple[int, Tensor, Tensor, State]]] = {}
@@ -141,8 +150,9 @@ def batches_for(
             if listed := ListedBatch.of(rule, group, chosen, first_key, lister):
                 batches.append(listed)
                 entries = [entry for entry in entries if entry[0] not in usual]
-        fused, eager = Batch(rule, group), EagerBatch(rule, group)
+        fused, eager = (rule.batch_type or Batch)(rule, group), EagerBatch(rule, group)
         for key, param, gradient, state in entries:
+            rule.check_param(param, is_stepping=True)
             if gradient.is_sparse:
                 _require_sparse_support(rule, group)
             (eager if _eager.is_eager(param, group) else fused).add(key, param, gradient, state)

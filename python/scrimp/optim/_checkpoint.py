@@ -31,6 +31,7 @@ _KEPT_ON_LOAD = (
     "capturable",
     "differentiable",
     "codec",
+    "ns_dtype",
 )
 _EXTRAS = ("state_bits", "max_grad_norm", "stochastic_rounding", "step_in_backward", "offload")
 
@@ -95,13 +96,19 @@ def merged_groups(live_groups: list[Group], saved: StateDict, rule: GroupRules) 
             f"loaded state dict has a different {what} of parameter groups: its groups hold "
             f"{sizes[0]} parameters, and the optimizer's hold {sizes[1]}"
         )
-    merged = []
+    merged: list[Group] = []
     for live, group in zip(live_groups, saved["param_groups"], strict=True):
-        missing = [key for key in rule.telltale_keys if key not in group]
+        own, saver = rule.for_group(live), rule.for_group(group)
+        missing = [key for key in saver.telltale_keys if key not in group]
         if missing:
             raise ValueError(
                 f"the checkpoint is for another rule than {rule.name}: its groups have no "
                 f"{missing}; load it into the kind of optimizer that saved it"
+            )
+        if own is not saver:
+            raise ValueError(
+                f"the checkpoint's group {len(merged)} is for the rule {saver.name}, and the "
+                f"optimizer's is for {own.name}; build the groups as they were when it was saved"
             )
         if foreign := [key for key in rule.foreign_keys if key in group and key not in live]:
             raise ValueError(
@@ -114,7 +121,7 @@ def merged_groups(live_groups: list[Group], saved: StateDict, rule: GroupRules) 
             kept["max_grad_norm"] = live["max_grad_norm"]
         merged.append(live | group | kept | dict(rule.fixed_options))
         try:
-            rule.check(merged[-1])
+            own.check(merged[-1])
         except TypeError as error:
             options = {key: value for key, value in group.items() if key != "params"}
             raise ValueError(
@@ -163,18 +170,21 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
     # Our rules differ in their groups' options, so in a checkpoint of ours a key that the rule
     # does not know is one that the user has added.
     is_ours = all("format_version" in group for group in saved["param_groups"])
-    known = {"step", *DESCRIPTIONS, *(slot.name for slot in rule.slots)}
-    for number, param, _, state in entries:
+
+    def known(group: Group) -> set[str]:
+        return {"step", *DESCRIPTIONS, *(slot.name for slot in rule.for_group(group).slots)}
+
+    for number, param, group, state in entries:
         name = f"the checkpoint's state for parameter {number}"
         if not isinstance(state, Mapping):
             raise ValueError(f"{name} is a {type(state).__name__}, but must be a dict")
-        if not is_ours and (strays := sorted(state.keys() - known)):
+        if not is_ours and (strays := sorted(state.keys() - known(group))):
             raise ValueError(f"{name} has {strays}, so it is for another rule than {rule.name}")
-        _check_state(state, param, rule, name)
+        _check_state(state, param, rule.for_group(group), name)
     restored = {}
     for _, param, group, state in entries:
         restored[param] = _copied(state, param, rule, group, group["state_bits"])
-        for key in (key for key in state if key not in known):
+        for key in (key for key in state if key not in known(group)):
             value = state[key]
             is_tensor = isinstance(value, Tensor)
             restored[param][key] = (
@@ -184,6 +194,7 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
 
 
 def _copied(state: State, param: Tensor, rule: Rule, group: Group, bits: int) -> State:
+    rule = rule.for_group(group)
     if _eager.is_eager(param, group):
         return _eager.copied(state, param, rule, group)
     return _state.converted(state, param, rule, group, bits)
@@ -251,5 +262,5 @@ def export(groups: list[Group], saved: StateDict, rule: Rule) -> StateDict:
 
 def plain_groups(saved: StateDict) -> list[Group]:
     """A checkpoint's groups, without the options that torch's optimizers do not know."""
-    dropped = (*_EXTRAS, "format_version", "exchange")
+    dropped = (*_EXTRAS, "format_version", "exchange", "ns_dtype")
     return [{k: v for k, v in g.items() if k not in dropped} for g in saved["param_groups"]]

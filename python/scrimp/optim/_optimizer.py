@@ -65,9 +65,15 @@ class FusedOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, unless one of its options is invalid."""
         if isinstance(param_group, dict):
-            self.rule.check(self.defaults | param_group)
+            self.rule.admit(param_group, self.defaults)
             param_group["offload"] = _state.checked_place(self.defaults | param_group)
         super().add_param_group(param_group)
+        try:
+            for param in param_group["params"]:
+                self.rule.for_group(param_group).check_param(param, is_stepping=False)
+        except ValueError:
+            self.param_groups.pop()
+            raise
         for param in param_group["params"][:1]:
             _state.store_for(param_group, param.device)  # Warns now if it saves nothing.
         release_gradients(param_group["params"])
@@ -116,7 +122,9 @@ class FusedOptimizer(Optimizer):
         for number, (member, group) in enumerate(self._members()):
             if member is param:
                 state: State = self.state[param]
-                if state.get("bits", 32) != 32 or (state and self._needs_repair(state, param)):
+                if state.get("bits", 32) != 32 or (
+                    state and self._needs_repair(state, param, group)
+                ):
                     self._complete(state, param, group | {"state_bits": 32}, number)
                 return state
         raise ValueError(
@@ -130,7 +138,7 @@ class FusedOptimizer(Optimizer):
         def repair(_: Optimizer) -> None:
             members = self._members()
             for number, (param, group) in enumerate(members):
-                if (state := self.state.get(param)) and self._needs_repair(state, param):
+                if (state := self.state.get(param)) and self._needs_repair(state, param, group):
                     self._complete(state, param, group, number)
             # torch cannot number the state of a parameter that has left the groups.
             listed = {id(param) for param, _ in members}
@@ -169,13 +177,13 @@ class FusedOptimizer(Optimizer):
     def _members(self) -> list[tuple[Tensor, Group]]:
         return [(param, group) for group in self.param_groups for param in group["params"]]
 
-    def _needs_repair(self, state: State, param: Tensor) -> bool:
-        return _edits.needs_repair(state, param, self.rule)
+    def _needs_repair(self, state: State, param: Tensor, group: Group) -> bool:
+        return _edits.needs_repair(state, param, self.rule.for_group(group))
 
     @torch.no_grad()
     def _complete(self, state: State, param: Tensor, group: Group, number: int) -> None:
         complete = _eager.complete if _eager.is_eager(param, group) else _edits.complete
-        complete(state, param, self.rule, group, number)
+        complete(state, param, self.rule.for_group(group), group, number)
 
 
 def options(arguments: dict[str, Any]) -> dict[str, Any]:

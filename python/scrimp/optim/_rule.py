@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
 from scrimp._layout import ordered
 from scrimp._ops import RuleCall
+
+if TYPE_CHECKING:
+    from scrimp.optim._batch import Batch
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -57,10 +60,32 @@ class GroupRules(ABC):
     def check(self, group: Group) -> None:
         """Raises if an option is invalid."""
 
+    def for_group(self, group: Group) -> "GroupRules":
+        """The rule that steps this group, in an optimizer that has more than one."""
+        return self
+
+    def group_defaults(self) -> Group:
+        """What a new group gets in place of the optimizer's defaults."""
+        return {}
+
+    def check_param(self, param: Tensor, *, is_stepping: bool) -> None:  # noqa: B027
+        """Raises if the rule cannot step a parameter of this kind."""
+
+    def admit(self, group: Group, defaults: Group) -> None:
+        """Checks the options of a new group, and gives it those that are its rule's own."""
+        rule = self.for_group(defaults | group)
+        rule.check(defaults | rule.group_defaults() | group)
+        group.update(rule.group_defaults() | group)
+
 
 class Rule(GroupRules):
     slots: ClassVar[tuple[Slot, ...]]
     sparse_error: ClassVar[str | None] = None
+    batch_type: ClassVar["type[Batch] | None"] = None
+    """What steps a rule that is not elementwise, and so is more than one call of the kernel."""
+
+    def for_group(self, group: Group) -> "Rule":
+        return self
 
     @abstractmethod
     def active_slots(self, group: Group) -> tuple[Slot, ...]:

@@ -44,6 +44,34 @@ def _splits(param: Tensor) -> dict[int, int]:
     return {i: p.dim for i, p in enumerate(placements) if not p.is_replicate()}
 
 
+def cut_dims(param: Tensor) -> list[int]:
+    """The parameter's dimensions along which other ranks hold a part of it."""
+    sizes = shard_grid(param) if is_dtensor(param) else []
+    return [dim for mesh_dim, dim in _splits(param).items() if sizes[mesh_dim] > 1]
+
+
+def row_sharers(param: Tensor) -> "dist.ProcessGroup | None":
+    """The ranks that share it, if they only cut its first dimension in order, as FSDP2 does."""
+    if is_dtensor(param) and list((splits := _splits(param)).values()) == [0]:
+        [mesh_dim] = splits
+        if type(param.placements[mesh_dim]) is _dtensor_module().Shard:
+            return param.device_mesh.get_group(mesh_dim)
+    return None
+
+
+def gathered(shard: Tensor, param: Tensor) -> Tensor:
+    """The whole of a tensor that is spread over the ranks as the parameter is."""
+    spread: Any = spread_like(shard, param)
+    whole: Tensor = spread.full_tensor()
+    return whole.contiguous()
+
+
+def own_shard(whole: Tensor, param: Any) -> Tensor:
+    """The reverse of `gathered`, which needs no traffic."""
+    replicated = _dtensor_module().DTensor.from_local(whole, param.device_mesh)
+    return local(replicated.redistribute(placements=param.placements))
+
+
 def shard_grid(param: "DTensor") -> list[int]:
     """How many different shards lie along each mesh dimension."""
     mesh, splits = param.device_mesh, _splits(param)

@@ -10,6 +10,7 @@ from scrimp.reference._activations import (
 from scrimp.reference._balanced import column_squares, encode_balanced
 from scrimp.reference._blocks import encode_rotated
 from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
+from scrimp.reference._muon import muon_momentum, muon_step, normalize, orthogonalize
 from scrimp.reference._optim import (
     mean_squares,
     owner_step,
@@ -30,6 +31,10 @@ __all__ = [
     "encode_balanced",
     "encode_rotated",
     "mean_squares",
+    "muon_momentum",
+    "muon_step",
+    "normalize",
+    "orthogonalize",
     "owner_step",
     "pack_mask",
     "quantize",
