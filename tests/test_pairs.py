@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def table():
     }
 
 
-def train(features, directory):
+def train(features, directory, kind):
     torch.manual_seed(0)
     layers = ((nn.Linear(64, 64), nn.GELU(), nn.Dropout(0.05)) for _ in range(4))
     model = caller = nn.Sequential(*itertools.chain(*layers), nn.Linear(64, 8))
@@ -58,12 +59,11 @@ def train(features, directory):
         scrimp.distributed.compress(caller := nn.parallel.DistributedDataParallel(model))
     options = OPTIONS | SHARDED_OPTIONS | {"offload": directory}
     options = {name: value for name, value in options.items() if name in features} | {"lr": 0.01}
+    params = scrimp.optim.muon_groups(model) if kind is scrimp.optim.Muon else model.parameters()
     if "ShardedOptimizer" in features:
-        optimizer = scrimp.distributed.ShardedOptimizer(
-            model.parameters(), scrimp.optim.Adam, **options
-        )
+        optimizer = scrimp.distributed.ShardedOptimizer(params, kind, **options)
     else:
-        optimizer = scrimp.optim.Adam(model.parameters(), **options)
+        optimizer = kind(params, **options)
     torch.manual_seed(dist.get_rank())
     x, losses = torch.randn(512, 64), []
     for _ in range(4):
@@ -81,15 +81,15 @@ def train(features, directory):
     return model.state_dict()
 
 
-def check_pair(_, pair, directory):
+def check_pair(_, pair, directory, kind):
     features = set(pair) | ({"ShardedOptimizer"} if SHARDED_OPTIONS.keys() & pair else set())
     if (cell := table()[pair]) != "•":
         with pytest.raises((ValueError, RuntimeError), match=REASONS[cell]):
-            train(features, directory)
+            train(features, directory, kind)
         return
-    weights = train(features, directory)
+    weights = train(features, directory, kind)
     if features & LOSSLESS:
-        assert_equal(weights, train(features - LOSSLESS, directory))
+        assert_equal(weights, train(features - LOSSLESS, directory, kind))
     if features & {"ShardedOptimizer", "compress"}:
         first = weights["0.weight"].clone()
         dist.broadcast(first, 0)
@@ -98,7 +98,15 @@ def check_pair(_, pair, directory):
 
 @pytest.mark.parametrize("pair", table(), ids="+".join)
 def test_a_pair(pair, tmp_path):
-    on_ranks(check_pair, 2, pair, tmp_path)
+    on_ranks(check_pair, 2, pair, tmp_path, scrimp.optim.Adam)
+
+
+# Activations are stored in the same way under any optimizer.
+@pytest.mark.parametrize(
+    "pair", [p for p in table() if not re.search("fit|activations", "+".join(p))], ids="+".join
+)
+def test_a_pair_under_muon(pair, tmp_path):
+    on_ranks(check_pair, 2, pair, tmp_path, scrimp.optim.Muon)
 
 
 def test_the_table_has_every_pair():

@@ -45,6 +45,7 @@ QUICK = (
     "distributed/test_hazards.py",
     "distributed/test_model_parallel.py::test_dtensors_train*[{'overlap': True}",
     "distributed/test_model_parallel.py::test_pipelines_train*1F1B",
+    "distributed/test_muon.py",
     "distributed/test_offload.py::test_offloaded_state_and_weights[cpu-file-{}]",
     "distributed/test_options.py",
     "distributed/test_private.py",

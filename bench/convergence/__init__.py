@@ -22,6 +22,7 @@ _SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     **finetune.SUITES,
     "optimizers": optimizers.compare,
     "muon": muon.alone,
+    "muon-ranks": muon.on_four_ranks,
 }
 _IMAGE_SUITES = ("mlp", "mlp-momentum", "convnet")
 _IN_ONE_PROCESS = {"optimizers", "muon"}

@@ -1,15 +1,22 @@
 """The small transformer under Muon, with AdamW for its embeddings, head and vectors."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bench.convergence import optimizers
-from bench.convergence.runs import Result, Settings
-from bench.convergence.words import ADAMW
+from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.words import ADAMW, ROWS, STEPS
+from bench.data import load_text
+from bench.models import Transformer, warm_up_and_decay
+from bench.ranks import require_identical_replicas
+from scrimp.codecs import Balanced, Exact, Float8
+from scrimp.distributed import Recipe, ShardedOptimizer, compress
 from scrimp.optim import Muon, muon_groups
 
 MUON: dict[str, Any] = {"lr": ADAMW["lr"], "adjust_lr_fn": "match_rms_adamw"}
@@ -44,3 +51,49 @@ _ALONE: dict[str, optimizers.Build] = {
 
 def alone(settings: Settings) -> dict[str, list[Result]]:
     return optimizers.in_one_process(settings, _ALONE)
+
+
+_SHARDED: dict[str, dict[str, Any]] = {
+    "Exact": {"codec": Exact()},
+    "default": {},
+    "default, 8-bit state": {"state_bits": 8},
+}
+_COMPRESSED: dict[str, dict[str, Any]] = {
+    "compress(ddp)": {},
+    "compress(ddp), 1 bit up and 2 down": {"codec": Recipe(Balanced(1), Balanced(2), Float8())},
+    "compress(ddp), 2 bits": {"codec": Recipe(Balanced(2), Balanced(2), Float8())},
+    "compress(ddp), 4 bits": {"codec": Recipe(Balanced(4), Balanced(4), Float8())},
+}
+_text = cache(load_text)
+
+
+def on_four_ranks(settings: Settings) -> dict[str, list[Result]]:
+    return on_each_seed(_train, settings, _SHARDED | _COMPRESSED)
+
+
+def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
+    torch.manual_seed(seed)
+    steps, net, losses = settings.steps or STEPS, Transformer().to(device), []
+    model: nn.Module = net
+    optimizer: Optimizer
+    if name in _SHARDED:
+        optimizer = ShardedOptimizer(muon_groups(net), Muon, **MUON, **_SHARDED[name])
+        stats = optimizer.stats
+    else:
+        model, optimizer = DistributedDataParallel(net), Muon(muon_groups(net), **MUON)
+        stats = compress(model, **_COMPRESSED[name]).stats
+    schedule, generator = warm_up_and_decay(optimizer, steps), torch.Generator().manual_seed(seed)
+    for _ in range(steps):
+        rows = _text().batch(ROWS, generator).chunk(dist.get_world_size())[dist.get_rank()]
+        optimizer.zero_grad()
+        loss = model(rows.to(device))
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+    require_identical_replicas(net)
+    # The owners of whole matrices send slightly different amounts.
+    sent = torch.tensor(stats()["bytes_sent"], device=device)
+    dist.all_reduce(sent, dist.ReduceOp.MAX)
+    score = net.mean_loss(_text().validation) if dist.get_rank() == 0 else 0.0
+    return result(score, sent.item(), losses)

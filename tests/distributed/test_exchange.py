@@ -11,7 +11,7 @@ from scrimp.distributed import LowRank, ShardedOptimizer, merge_state_dicts
 from scrimp.distributed._checkpoint import full_state, rank_state
 from scrimp.distributed._comm.mesh import Mesh
 from scrimp.distributed._exchange.low_rank import Bases, LowRankExchange
-from scrimp.distributed._exchange.partition import fsdp_rows, stripes, whole_tensors
+from scrimp.distributed._exchange.partition import fsdp_rows, stripes
 from scrimp.distributed._exchange.reduce_scatter import ReduceScatterExchange
 from scrimp.distributed._exchange.striped import StripedExchange
 from scrimp.distributed._exchange.table import ParamState, RuleState, ShardTable
@@ -22,9 +22,9 @@ from tests.support.threads import on_threads
 SHAPES = ((36, 45), (12,), (24, 30))
 KINDS = {
     "stripes": (StripedExchange, stripes, Route(Rotated(1), OneBit())),
-    "whole tensors": (StripedExchange, whole_tensors, Route(Rotated(1), OneBit())),
     "balanced": (StripedExchange, stripes, Route(Balanced(1), Balanced(2))),
     "balanced reduce-scatter": (ReduceScatterExchange, fsdp_rows, Route(Balanced(1), Exact())),
+    "whole matrices": (StripedExchange, stripes, Route(Rotated(1), OneBit())),
     "low rank": (LowRankExchange, stripes, None),
     "reduce-scatter": (ReduceScatterExchange, fsdp_rows, Route(Rotated(1), Exact())),
 }
@@ -38,7 +38,9 @@ def values(step, rank):
 
 def new_entry(kind, number):
     param = torch.empty(SHAPES[number])
-    return ParamState(number, param, KINDS[kind][2] or Bases(LowRank(2)).route(param))
+    entry = ParamState(number, param, KINDS[kind][2] or Bases(LowRank(2)).route(param))
+    entry.whole_cost = entry.size * (kind == "whole matrices" and param.dim() == 2)
+    return entry
 
 
 def build(comm, kind):

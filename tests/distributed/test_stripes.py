@@ -1,11 +1,15 @@
+import math
+from collections import Counter
+
 import pytest
 import torch
-from hypothesis import given, strategies
+from hypothesis import given, settings, strategies
 
 from scrimp.bench.workload import DEFAULT_SIZE, gpt2_tensors
-from scrimp.distributed._exchange.partition import pack, stripes, whole_tensors
+from scrimp.distributed._exchange.partition import pack, stripes, whole_matrices
 from scrimp.distributed._exchange.table import ParamState, ShardTable
 from scrimp.distributed._recipe import DEFAULT, route_for
+from scrimp.optim._orthogonalize import Matrices
 
 integers = strategies.integers
 
@@ -33,17 +37,45 @@ def test_every_element_has_one_owner_and_the_loads_are_level(sizes, ranks, bucke
     assert sum(owned.values()) == sum(sizes)
 
 
-@given(strategies.lists(integers(0, 5000), max_size=20), integers(1, 9), integers(1, 6000))
-def test_whole_tensors_are_never_cut_and_loads_differ_by_one_at_most(sizes, ranks, bucket_size):
-    buckets, loads = whole_tensors([dict(enumerate(sizes))], ranks, bucket_size), [0] * ranks
-    pieces = [piece for bucket in buckets for piece in bucket]
-    assert [(p.param, p.start, p.size) for p in pieces] == [
-        (i, 0, n) for i, n in enumerate(sizes) if n
-    ]
-    assert all(len(b) == 1 or sum(piece.size for piece in b) <= bucket_size for b in buckets)
-    for piece in pieces:
-        loads[piece.owner] += piece.size
-    assert max(loads) - min(loads) <= max(sizes, default=0)
+@settings(max_examples=300)
+@given(
+    strategies.lists(strategies.tuples(integers(0, 5000), integers(0, 3), integers(0, 1))),
+    integers(1, 9),
+    integers(1, 20_000),
+)
+def test_matrices_are_never_cut_and_costs_differ_by_one_at_most(params, ranks, bucket_size):
+    numbered, loads = list(enumerate(params))[::-1], Counter()
+    classes = [{i: size for i, (size, _, kind) in numbered if kind == k} for k in (0, 1)]
+    costs = {i: size * weight for i, (size, weight, _) in numbered if size * weight}
+    covered, owned, last_bucket, paid = Counter(), Counter(), {}, [0] * ranks
+    for number, bucket in enumerate(whole_matrices(classes, ranks, bucket_size, costs, loads)):
+        assert bucket
+        for piece in bucket:
+            assert piece.start == covered[piece.param] and piece.start % 256 == 0 < piece.size
+            assert piece.owned_start == owned[piece.param, piece.owner]
+            assert number - last_bucket.get(piece.param, number) <= 1
+            assert piece.param not in costs or piece.size == params[piece.param][0]
+            covered[piece.param] += piece.size
+            owned[piece.param, piece.owner] += piece.size
+            last_bucket[piece.param] = number
+            paid[piece.owner] += costs.get(piece.param, 0)
+    assert [covered[i] for i in range(len(params))] == [size for size, *_ in params]
+    assert paid == [loads[rank] for rank in range(ranks)]
+    assert max(paid) - min(paid) <= max(costs.values(), default=0)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+def test_gpt2s_matrices_leave_the_owners_level(ranks):
+    layers = gpt2_tensors(DEFAULT_SIZE * 12 // 8, torch.device("meta"))
+    shapes = dict(enumerate([(50257, 768), (1024, 768), *(t.shape for t in layers)]))
+    sizes = {n: math.prod(shapes[n]) for n in reversed(shapes) if len(shapes[n]) == 2}
+    costs, loads = {n: Matrices(1, *shapes[n]).cost for n in sizes if n > 1}, Counter()
+    buckets, owned = whole_matrices([sizes], ranks, 1 << 22, costs, loads), Counter()
+    for piece in (piece for bucket in buckets for piece in bucket):
+        owned[piece.owner] += piece.size
+    assert len(buckets) > 10 and len(loads) == ranks
+    for amounts in (loads, owned):
+        assert ranks * max(amounts.values()) < 1.05 * amounts.total()
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])

@@ -39,8 +39,17 @@ class ThreadCommunicator(Communicator):
         tensors = self._meet("all_reduce", tensor)
         tensor.copy_(tensors.amax(0) if op == dist.ReduceOp.MAX else tensors.sum(0))
 
-    def _all_to_all(self, received, sent):
-        received.copy_(self._meet("all_to_all", sent)[:, self.rank])
+    def _all_to_all(self, received, sent, *lengths):
+        if not lengths:
+            received.copy_(self._meet("all_to_all", sent)[:, self.rank])
+            return
+        all_lengths = self._meet("lengths", torch.tensor(lengths[1]))
+        assert all_lengths[:, self.rank].tolist() == lengths[0]
+        rows = sent.new_zeros(self.size, int(all_lengths.max()))
+        for row, part in zip(rows, sent.split(lengths[1]), strict=True):
+            row[: len(part)] = part
+        rows = self._meet("uneven all_to_all", rows)[:, self.rank]
+        received.copy_(torch.cat([row[:n] for row, n in zip(rows, lengths[0], strict=True)]))
 
     def _all_gather(self, gathered, own):
         gathered.copy_(self._meet("all_gather", own))

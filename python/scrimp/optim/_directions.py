@@ -28,18 +28,25 @@ def kind_of(param: Tensor) -> Hashable:
     return param.shape, layout
 
 
+def has_whole_matrices(param: Tensor, group: Group) -> bool:
+    """Whether no matrix is cut between ranks, though a stack of them may be."""
+    first_matrix_dim = param.dim() - 2 if is_stack(param.shape, group) else 0
+    return all(dim < first_matrix_dim for dim in _shards.cut_dims(param))
+
+
 class Directions:
     """Batches for parameters of one kind. Every rank has to make the same ones."""
 
     def __init__(self, param: Tensor, group: Group) -> None:
         self._param, self._group, self._local_shape = param, group, _shards.local(param).shape
         self.matrices = Matrices.of(param.shape, group)
-        cut = _shards.cut_dims(param)
-        first_matrix_dim = param.dim() - 2 if is_stack(param.shape, group) else 0
-        self._has_whole_matrices = all(dim < first_matrix_dim for dim in cut)
+        self._has_whole_matrices = has_whole_matrices(param, group)
         self._traders = None if self._has_whole_matrices else _shards.row_sharers(param)
         self._ranks = 1 if self._traders is None else dist.get_world_size(self._traders)
-        self.batch_length = self._ranks * batch_length(param.numel(), param.device)
+
+    def in_batches(self, positions: list[int]) -> list[list[int]]:
+        length = self._ranks * batch_length(self._param.numel(), self._param.device)
+        return [positions[first : first + length] for first in range(0, len(positions), length)]
 
     def new_batch(self, count: int) -> tuple[Tensor, list[Tensor]]:
         """An empty batch, and each parameter's part of it, in the shape of this rank's shard."""

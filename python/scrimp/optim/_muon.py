@@ -39,8 +39,7 @@ class MatrixBatch(Batch):
     def _step(self, **scales: Any) -> None:
         for positions in positions_by_kind(map(kind_of, self._params)):
             directions = Directions(self._params[positions[0]], self.group)
-            for first in range(0, len(positions), directions.batch_length):
-                chosen = positions[first : first + directions.batch_length]
+            for chosen in directions.in_batches(positions):
                 self._step_together(chosen, directions, scales)
 
     def _step_together(

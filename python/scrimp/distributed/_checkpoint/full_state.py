@@ -5,7 +5,7 @@ parameter, the mean of the ranks' residuals, the owners' residuals by element, a
 was in flight.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +23,7 @@ from scrimp.distributed._checkpoint.spec import (
     record_text,
     sharp_drops,
 )
-from scrimp.distributed._exchange.partition import Piece, stripes
+from scrimp.distributed._exchange.partition import Piece, whole_matrices
 from scrimp.optim import _shards
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._state import State, convert_flat, is_packed
@@ -73,11 +73,13 @@ def merge(
     }
     sizes = {number: like.nbytes // 4 for number, like in likes.items()}
     pieces: defaultdict[tuple[int, int], list[Piece]] = defaultdict(list)
+    loads: Counter[int] = Counter()
     for placement in record["placements"]:
         classes = [{number: sizes[number] for number in same} for same in placement]
-        for piece in (
-            p for bucket in stripes(classes, ranks, record["bucket_size"]) for p in bucket
-        ):
+        buckets = whole_matrices(
+            classes, ranks, record["bucket_size"], record["whole_costs"], loads
+        )
+        for piece in (p for bucket in buckets for p in bucket):
             pieces[piece.param, piece.owner].append(piece)
 
     def merged(number: int, name: str, spec: StateSpec, states: Mapping[int, State]) -> Any:

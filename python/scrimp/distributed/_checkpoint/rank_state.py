@@ -51,6 +51,8 @@ def save(
         "params": {entry.number: _describe(entry) for entry in entries},
         "column_scales": table.columns.saved(),
     }
+    if costs := table.whole_costs():
+        record["whole_costs"] = costs
     if table.place_in_mesh:
         record["place_in_mesh"] = table.place_in_mesh
         record["has_shards"] = any(entry.shape != entry.param.shape for entry in entries)
@@ -129,7 +131,10 @@ def _table_of_record(
         )
     table = replace(live, bucket_size=record["bucket_size"])
     for placement in record["placements"]:
-        table.place([list(map(new_entry, same)) for same in placement])
+        classes = [list(map(new_entry, same)) for same in placement]
+        for entry in (entry for same in classes for entry in same):
+            entry.whole_cost = record["whole_costs"].get(entry.number, 0)
+        table.place(classes)
     for number, entry in table.params.items():
         for key, value in _describe(entry).items():
             theirs = record["params"][number][key]

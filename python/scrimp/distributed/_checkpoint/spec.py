@@ -125,6 +125,7 @@ def read_record(text: str) -> dict[str, Any]:
     record: dict[str, Any] = json.loads(text)
     require_readable_version(record.get("format_version"), FORMAT_VERSION)
     record["params"] = {int(number): facts for number, facts in record["params"].items()}
+    record["whole_costs"] = {int(n): cost for n, cost in record.get("whole_costs", {}).items()}
     # The first release did not record extents, and this is the one entry that needs it.
     record.setdefault("extents", {"basis": "shared"} if "LowRank(" in record["kind"] else {})
     return record

@@ -44,7 +44,8 @@ class Communicator(ABC):
     def _all_reduce(self, tensor: Tensor, op: Any) -> Any: ...
 
     @abstractmethod
-    def _all_to_all(self, received: Tensor, sent: Tensor) -> Any: ...
+    def _all_to_all(self, received: Tensor, sent: Tensor, *lengths: list[int]) -> Any:
+        """Flat tensors come with two lists: the lengths received from each rank, and those sent."""
 
     @abstractmethod
     def _all_gather(self, gathered: Tensor, own: Tensor) -> Any: ...
@@ -89,6 +90,17 @@ class Communicator(ABC):
         """Fills row r of `gathered` with rank r's `own`."""
         self.bytes_sent += (self.size - 1) * own.nbytes
         return self._all_gather(gathered, own)
+
+    def start_uneven_all_to_all(self, received: Tensor, sent: Tensor, lengths: list[int]) -> Any:
+        """`start_all_to_all`, where `sent` is flat and has `lengths[r]` bytes for rank r."""
+        self.bytes_sent += sent.nbytes - lengths[self.rank]
+        return self._all_to_all(received.view(-1), sent, [lengths[self.rank]] * self.size, lengths)
+
+    def start_uneven_all_gather(self, gathered: Tensor, own: Tensor, lengths: list[int]) -> Any:
+        """`start_all_gather`, where `gathered` is flat and gets `lengths[r]` bytes from rank r."""
+        self.bytes_sent += (self.size - 1) * own.nbytes
+        # Gloo's all-gather needs equal lengths.
+        return self._all_to_all(gathered, own.repeat(self.size), lengths, [len(own)] * self.size)
 
     def wait(self, work: Any) -> None:
         """Orders later work after `work`."""

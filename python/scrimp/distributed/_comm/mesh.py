@@ -38,8 +38,11 @@ class ProcessGroupCommunicator(Communicator):
     def _all_reduce(self, tensor: Tensor, op: Any) -> Any:
         return dist.all_reduce(tensor, op, group=self._group, async_op=True)
 
-    def _all_to_all(self, received: Tensor, sent: Tensor) -> Any:
-        return dist.all_to_all_single(received, sent, group=self._group, async_op=True)
+    def _all_to_all(self, received: Tensor, sent: Tensor, *lengths: list[int]) -> Any:
+        splits = lengths or (None, None)
+        return dist.all_to_all_single(
+            received, sent, splits[0], splits[1], group=self._group, async_op=True
+        )
 
     def _all_gather(self, gathered: Tensor, own: Tensor) -> Any:
         return _all_gather(gathered.view(-1), own, group=self._group, async_op=True)

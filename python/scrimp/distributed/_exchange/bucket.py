@@ -11,9 +11,11 @@ from scrimp.codecs import Codec
 from scrimp.codecs._codec import saturated
 from scrimp.distributed._comm.communicator import Communicator
 from scrimp.distributed._exchange.columns import ColumnScales
-from scrimp.distributed._exchange.partition import Piece, pack
+from scrimp.distributed._exchange.partition import Piece, pack, stripe_lengths
 from scrimp.distributed._exchange.table import ParamState, ShardTable
 from scrimp.distributed._recipe import Route
+
+_MOST_PADDING = 1.01
 
 Row = tuple[Piece, ParamState, Tensor]
 """A piece, its parameter, and its packet or a matrix with each rank's packet in a row."""
@@ -156,7 +158,13 @@ class Bucket:
         # What comes down is fp32 whatever the weights are, so that small updates survive.
         down, down_bytes = pack(pieces, lambda p: length(routes[p.param].down, p, torch.float32))
         ranks, device = comm.size, entries[pieces[0].param].param.device
-        self.packet_bytes = ranks * (up_bytes + down_bytes)
+        self._lengths = ups, downs = stripe_lengths(up, ranks), stripe_lengths(down, ranks)
+        # Stripes travel padded to the longest, unless whole matrices leave them far from level.
+        is_wasteful = ranks * (up_bytes + down_bytes) > _MOST_PADDING * (sum(ups) + sum(downs))
+        self._is_uneven = is_wasteful and any(entries[n].whole_cost for n in self.routes)
+        if not self._is_uneven:
+            ups, downs = [up_bytes] * ranks, [down_bytes] * ranks
+        self.packet_bytes = sum(ups) + sum(downs)
         self.plain_bytes = 2 * sum(p.size * entries[p.param].dtype.itemsize for p in pieces)
 
         def buffer(*shape: int) -> Tensor:
@@ -164,10 +172,12 @@ class Bucket:
             return torch.zeros(shape, dtype=torch.uint8, device=device)
 
         # The results arrive only after the first stage has left, so the two share memory.
-        shared = buffer(ranks * max(up_bytes, down_bytes))
-        self._sent = shared[: ranks * up_bytes].view(ranks, -1)
-        self._gathered = shared[: ranks * down_bytes].view(ranks, -1)
-        self._received, self._result = buffer(ranks, up_bytes), buffer(down_bytes)
+        shared = buffer(max(sum(ups), sum(downs)))
+        self._sent, self._gathered = shared[: sum(ups)], shared[: sum(downs)]
+        sent, gathered = self._sent.split(ups), self._gathered.split(downs)
+        if not self._is_uneven:
+            self._sent, self._gathered = self._sent.view(ranks, -1), self._gathered.view(ranks, -1)
+        self._received, self._result = buffer(ranks, ups[comm.rank]), buffer(downs[comm.rank])
         self.buffer_bytes = shared.nbytes + self._received.nbytes + self._result.nbytes
 
         def batches(
@@ -187,20 +197,28 @@ class Bucket:
             ]
 
         owned = [piece for piece in pieces if piece.owner == comm.rank]
-        self.to_owners = batches(pieces, lambda p: self._sent[p.owner, up[p]], True)
+        self.to_owners = batches(pieces, lambda p: sent[p.owner][up[p]], True)
         self.from_ranks = batches(owned, lambda p: self._received[:, up[p]], True)
         self.to_ranks = batches(owned, lambda p: self._result[down[p]], False)
-        self.from_owners = batches(pieces, lambda p: self._gathered[p.owner, down[p]], False)
+        self.from_owners = batches(pieces, lambda p: gathered[p.owner][down[p]], False)
 
     def fits(self, entries: Mapping[int, ParamState], routes: Mapping[int, Route]) -> bool:
         """Whether it is still what the constructor would make."""
         return all(_kind(entries[number], routes) == kind for number, kind in self._kinds.items())
 
     def send_up(self) -> None:
-        self._work = self._comm.start_all_to_all(self._received, self._sent)
+        tensors, (lengths, _) = (self._received, self._sent), self._lengths
+        if self._is_uneven:
+            self._work = self._comm.start_uneven_all_to_all(*tensors, lengths)
+        else:
+            self._work = self._comm.start_all_to_all(*tensors)
 
     def send_down(self) -> None:
-        self._work = self._comm.start_all_gather(self._gathered, self._result)
+        tensors, (_, lengths) = (self._gathered, self._result), self._lengths
+        if self._is_uneven:
+            self._work = self._comm.start_uneven_all_gather(*tensors, lengths)
+        else:
+            self._work = self._comm.start_all_gather(*tensors)
 
     def wait(self) -> None:
         work, self._work = self._work, None

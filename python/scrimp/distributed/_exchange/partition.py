@@ -43,7 +43,60 @@ Partitioner = Callable[[Classes, int, int], Partition]
 
 def stripes(classes: Classes, world_size: int, bucket_size: int) -> Partition:
     """Each rank owns an equal stripe of each bucket. Saved state depends on this very result."""
-    buckets: Partition = []
+    return _with_stripes([], classes, world_size, bucket_size)
+
+
+def whole_matrices(
+    classes: Classes,
+    world_size: int,
+    bucket_size: int,
+    costs: Mapping[int, int],
+    loads: Counter[int],
+) -> Partition:
+    """Each parameter in `costs` goes whole to one rank, and the others are striped.
+
+    Matrices level the ranks' `loads`, to which their costs are added. The first striped class then
+    levels the last bucket's lengths. Saved state depends on this very result.
+    """
+    classes = list(classes)
+    whole = {p: size for sizes in classes for p, size in sizes.items() if p in costs and size}
+    if not whole:
+        return stripes(classes, world_size, bucket_size)
+    others = [{p: size for p, size in sizes.items() if p not in costs} for sizes in classes]
+    filling, *others = sorted(others, key=lambda sizes: -sum(sizes.values()))
+    # A backward finishes these, such as a head, before any matrix. If large, they need not wait.
+    early = {p: size for p, size in filling.items() if p > max(whole)}
+    early = early if sum(early.values()) >= bucket_size else {}
+    filling = {p: size for p, size in filling.items() if p not in early}
+
+    buckets = _equal_stripes(early, world_size, bucket_size)
+    for run in _runs_for_all_ranks(whole, world_size, bucket_size):
+        buckets.append([])
+        for param in sorted(run, key=lambda p: -costs[p]):
+            owner = min(range(world_size), key=loads.__getitem__)
+            loads[owner] += costs[param]
+            buckets[-1].append(Piece(param, 0, whole[param], owner, 0))
+
+    lengths = [0] * world_size
+    for piece in buckets[-1]:
+        lengths[piece.owner] += block_count(piece.size)
+    total, gaps = _blocks_in(filling), world_size * max(lengths) - sum(lengths)
+    taken = total if total <= gaps + block_count(bucket_size) else gaps
+    rooms = [_levelling(lengths, taken), *_equal_rooms(total - taken, world_size, bucket_size)]
+    beside, *later = _deal(filling, rooms)
+    buckets[-1] += beside
+    return _with_stripes(buckets + later, others, world_size, bucket_size)
+
+
+def fsdp_rows(classes: Classes, world_size: int, _: int) -> Partition:
+    """One bucket, in which rank r owns the r-th of a parameter's equally long rows."""
+    rows = [(param, size // world_size) for sizes in classes for param, size in sizes.items()]
+    return [[Piece(p, r * row, row, r, 0) for p, row in rows if row for r in range(world_size)]]
+
+
+def _with_stripes(
+    buckets: Partition, classes: Classes, world_size: int, bucket_size: int
+) -> Partition:
     # Each class is cut by itself, so that the stripes stay level when the codecs differ.
     for sizes in classes:
         new = _equal_stripes(sizes, world_size, bucket_size)
@@ -54,37 +107,58 @@ def stripes(classes: Classes, world_size: int, bucket_size: int) -> Partition:
     return buckets
 
 
-def whole_tensors(classes: Classes, world_size: int, bucket_size: int) -> Partition:
-    """Each parameter goes whole to the rank with the least load, for rules that need a matrix."""
-    buckets: Partition = []
-    loads, room = [0] * world_size, 0
-    for param, size in (entry for sizes in classes for entry in sizes.items() if entry[1] > 0):
-        if size > room:
-            buckets.append([])
-            room = bucket_size
-        owner = loads.index(min(loads))
-        buckets[-1].append(Piece(param, 0, size, owner, 0))
-        loads[owner], room = loads[owner] + size, room - size
-    return buckets
+def _runs_for_all_ranks(
+    sizes: Mapping[int, int], world_size: int, bucket_size: int
+) -> list[list[int]]:
+    """The parameters, last first, in runs that fill a bucket and have work for every rank."""
+    runs: list[list[int]] = []
+    run, total, largest = [], 0, 0
+    for param in sorted(sizes, reverse=True):
+        run.append(param)
+        total, largest = total + sizes[param], max(largest, sizes[param])
+        if total >= max(bucket_size, world_size * largest):
+            runs.append(run)
+            run, total, largest = [], 0, 0
+    # What is left would be hard to level by itself.
+    return [*runs[:-1], runs[-1] + run] if runs else [run]
 
 
-def fsdp_rows(classes: Classes, world_size: int, _: int) -> Partition:
-    """One bucket, in which rank r owns the r-th of a parameter's equally long rows."""
-    rows = [(param, size // world_size) for sizes in classes for param, size in sizes.items()]
-    return [[Piece(p, r * row, row, r, 0) for p, row in rows if row for r in range(world_size)]]
+def _levelling(lengths: list[int], blocks: int) -> list[int]:
+    """How many of the blocks to add to each length, shortest first."""
+    shortest = sorted(range(len(lengths)), key=lengths.__getitem__)
+    while True:
+        level, spare = divmod(blocks + sum(lengths[i] for i in shortest), len(shortest))
+        if lengths[shortest[-1]] <= level:
+            added = {i: level + (place < spare) - lengths[i] for place, i in enumerate(shortest)}
+            return [added.get(i, 0) for i in range(len(lengths))]
+        shortest.pop()
+
+
+def _blocks_in(sizes: Mapping[int, int]) -> int:
+    return sum(map(block_count, sizes.values()))
 
 
 def _equal_stripes(sizes: Mapping[int, int], world_size: int, bucket_size: int) -> Partition:
     """Equal buckets of at most `bucket_size` elements, give or take a block."""
-    total = sum(block_count(size) for size in sizes.values())
-    bucket_count = -(-total // block_count(bucket_size))
+    return _deal(sizes, _equal_rooms(_blocks_in(sizes), world_size, bucket_size))
+
+
+def _equal_rooms(blocks: int, world_size: int, bucket_size: int) -> list[list[int]]:
+    """For each bucket that the blocks need, how many of them each rank owns."""
+    stripe_count = -(-blocks // block_count(bucket_size)) * world_size
+    # Dealing the spare blocks rank by rank within a round keeps the owners' loads level.
+    rooms = [len(range(stripe, blocks, stripe_count)) for stripe in range(stripe_count)]
+    return [rooms[i : i + world_size] for i in range(0, min(stripe_count, blocks), world_size)]
+
+
+def _deal(sizes: Mapping[int, int], rooms: list[list[int]]) -> Partition:
+    """Cuts the parameters, in order, into pieces that fill each rank's room in each bucket."""
     left = deque((param, 0, size) for param, size in sizes.items() if size > 0)
     owned: Counter[tuple[int, int]] = Counter()
-    buckets: Partition = [[] for _ in range(bucket_count)]
-    for number, bucket in enumerate(buckets):
-        for owner in range(world_size):
-            # Dealing the spare blocks rank by rank within a round keeps the owners' loads level.
-            room = len(range(number * world_size + owner, total, bucket_count * world_size)) * BLOCK
+    buckets: Partition = [[] for _ in rooms]
+    for bucket, blocks in zip(buckets, rooms, strict=True):
+        for owner, count in enumerate(blocks):
+            room = count * BLOCK
             while room > 0:
                 param, start, size = left.popleft()
                 if size > room:
@@ -93,7 +167,7 @@ def _equal_stripes(sizes: Mapping[int, int], world_size: int, bucket_size: int) 
                 bucket.append(Piece(param, start, size, owner, owned[param, owner]))
                 owned[param, owner] += size
                 room -= block_count(size) * BLOCK
-    return [bucket for bucket in buckets if bucket]
+    return buckets
 
 
 def pack(
@@ -107,3 +181,11 @@ def pack(
         places[piece] = slice(start, start + length)
         ends[piece.owner] += -(-length // _ALIGNMENT) * _ALIGNMENT
     return places, max(ends.values(), default=0)
+
+
+def stripe_lengths(places: Mapping[Piece, slice], world_size: int) -> list[int]:
+    """The bytes that each owner's packets take, where `pack` has placed them."""
+    lengths = [0] * world_size
+    for piece, place in places.items():
+        lengths[piece.owner] = -(-place.stop // _ALIGNMENT) * _ALIGNMENT
+    return lengths

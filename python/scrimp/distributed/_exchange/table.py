@@ -1,8 +1,10 @@
 """Which parameters take part in an exchange, who owns their elements, and what this rank keeps."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +13,13 @@ from scrimp._layout import Staging, memory_order, ordered
 from scrimp.codecs._codec import matrix_width, row_width
 from scrimp.distributed._checkpoint.spec import StateSpec
 from scrimp.distributed._exchange.columns import ColumnScales
-from scrimp.distributed._exchange.partition import Partition, Partitioner, Piece, stripes
+from scrimp.distributed._exchange.partition import (
+    Partition,
+    Partitioner,
+    Piece,
+    stripes,
+    whole_matrices,
+)
 from scrimp.distributed._recipe import Route
 from scrimp.optim import _shards
 from scrimp.optim._rule import Group
@@ -48,6 +56,8 @@ class ParamState:
         self._layout = param.shape, param.dtype, own is not param, own.shape
         self.is_plain = own is param and not self.order and not param.is_complex()
         """Whether the kernels can take it, and its gradient, without a new view."""
+        self.whole_cost = 0
+        """The work of stepping it, if one rank has to own all of it. Otherwise zero."""
         self.pieces: list[Piece] = []
         """Those that this rank owns."""
         self.state: State = {}
@@ -93,6 +103,10 @@ class RuleState:
     def missing(self, entry: ParamState, group: Group) -> State:
         """The entries to add or replace, for the group's options as they now stand."""
         return {}
+
+    def whole_cost(self, entry: ParamState, group: Group) -> int:
+        """For the entry's field of that name."""
+        return 0
 
     def options(self, group: Group) -> object:
         """Those that `missing` depends on."""
@@ -140,6 +154,8 @@ class ShardTable:
     params: dict[int, ParamState] = field(default_factory=dict, init=False)
     placements: list[Placement] = field(default_factory=list, init=False)
     buckets: Partition = field(default_factory=list, init=False)
+    loads: Counter[int] = field(default_factory=Counter, init=False)
+    """Each rank's sum of the costs of what it owns whole."""
     version: int = field(default=0, init=False)
     description: str = field(default="no placements", init=False)
     """What decides the partition, in words for the ranks to compare."""
@@ -158,7 +174,10 @@ class ShardTable:
         entries = sorted((entry for same in classes for entry in same), key=lambda e: e.number)
         self.params |= {entry.number: entry for entry in entries}
         sizes = [{entry.number: entry.size for entry in same} for same in classes]
-        for bucket in self.partitioner(sizes, self.world_size, self.bucket_size):
+        partitioner = self.partitioner
+        if costs := self.whole_costs():
+            partitioner = partial(whole_matrices, costs=costs, loads=self.loads)
+        for bucket in partitioner(sizes, self.world_size, self.bucket_size):
             self.buckets.append(bucket)
             for piece in bucket:
                 if piece.owner == self.rank:
@@ -166,6 +185,11 @@ class ShardTable:
         self.placements.append([list(same) for same in sizes])
         self.version += 1
         self.description = f"placements {self.placements} in buckets of {self.bucket_size}"
+        if costs:
+            self.description += f" with whole matrices that cost {costs}"
+
+    def whole_costs(self) -> dict[int, int]:
+        return {n: entry.whole_cost for n, entry in self.params.items() if entry.whole_cost}
 
     def scaled_widths(self) -> dict[int, int]:
         """The width of each matrix whose route needs scales for its columns."""

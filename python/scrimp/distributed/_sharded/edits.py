@@ -102,7 +102,7 @@ class Edits:
         options = [table, *((g["codec"], table.rule.options(g)) for g in groups.groups)]
         if not joining and options == self._options:
             return False
-        table.place_new(list(map(groups.new_entry, joining)))
+        table.place_new([groups.new_entry(table.rule, number) for number in joining])
         for entry in table.params.values():
             group = groups.groups[entry.group]
             table.reroute(entry, route_for(entry.param, as_recipe(group["codec"])))

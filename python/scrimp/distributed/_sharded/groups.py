@@ -12,7 +12,7 @@ from torch import Tensor
 from scrimp._layout import memory_order, ordered
 from scrimp.distributed import _checks
 from scrimp.distributed._comm.mesh import Mesh
-from scrimp.distributed._exchange.table import ParamState, ShardTable, local_part
+from scrimp.distributed._exchange.table import ParamState, RuleState, ShardTable, local_part
 from scrimp.distributed._recipe import as_recipe, route_for
 from scrimp.optim import _shards
 from scrimp.optim._rule import Group
@@ -28,10 +28,12 @@ class ParamGroups:
         """For each group, the number that follows its last parameter's."""
         self.clips = any(group["max_grad_norm"] is not None for group in groups)
 
-    def new_entry(self, number: int) -> ParamState:
+    def new_entry(self, rule: RuleState, number: int) -> ParamState:
         param, group = self.params[number], bisect_right(self.ends, number)
         route = route_for(param, as_recipe(self.groups[group]["codec"]))
-        return ParamState(number, param, route, group)
+        entry = ParamState(number, param, route, group)
+        entry.whole_cost = rule.whole_cost(entry, self.groups[group])
+        return entry
 
     def settings(self) -> list[str]:
         """What the replicas must have in common at every step. It raises for an invalid group."""

@@ -36,11 +36,12 @@ from scrimp.distributed._exchange.striped import StripedExchange
 from scrimp.distributed._exchange.table import ShardTable
 from scrimp.distributed._recipe import DEFAULT, Recipe
 from scrimp.distributed._sharded import update
+from scrimp.distributed._sharded.choice import new_owner
 from scrimp.distributed._sharded.clipping import Clip
 from scrimp.distributed._sharded.drift import DriftWatch
 from scrimp.distributed._sharded.edits import Edits
 from scrimp.distributed._sharded.groups import ParamGroups, check_group, in_memory_order, listed
-from scrimp.distributed._sharded.owners import StepContext, new_owner, refuse_extras_beyond
+from scrimp.distributed._sharded.owners import StepContext, refuse_extras_beyond
 from scrimp.distributed._sharded.timing import Blocking, DoubleBuffer, Overlap, check_timing
 from scrimp.distributed._sharded.wrappers import Wrappers
 from scrimp.optim import _checkpoint
@@ -64,6 +65,7 @@ class ShardedOptimizer(Optimizer):
     Args:
         params: as for any optimizer, all on one device. A group may have its own "codec".
         optimizer_class: a class of `scrimp.optim`, or any elementwise `torch.optim.Optimizer`.
+            Under `Muon` each matrix has one owner.
         codec: a codec for both directions, or a `Recipe`. The default sends about a bit each way.
         process_group: the ranks that train together; by default, all.
         mesh: in its place, all ranks of a model that is divided by tensor parallelism, a pipeline
@@ -274,7 +276,8 @@ class ShardedOptimizer(Optimizer):
 
         @refusing_damage()
         def restore(saved: StateDict) -> dict[Tensor, State]:
-            live, new_entry = self.param_groups, ParamGroups(self.param_groups).new_entry
+            live = self.param_groups
+            new_entry = partial(ParamGroups(live).new_entry, self._owner)
             states = {n: state for n, _, _, state in _checkpoint.saved_states(live, saved)}
             groups = _checkpoint.merged_groups(live, saved, self._owner.rules)
             table, counts = rank_state.load(self._exchange.table, saved, states, groups, new_entry)
@@ -408,7 +411,7 @@ class ShardedOptimizer(Optimizer):
 
     def _add_locally(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self._owner.rules.check(self.defaults | param_group)
+            self._owner.rules.admit(param_group, self.defaults)
             check_group(self.defaults | param_group)
             refuse_extras_beyond(self.defaults, param_group)
             if "offload" in self.defaults:
@@ -422,6 +425,7 @@ class ShardedOptimizer(Optimizer):
         for number, param in enumerate(param_group["params"], first):
             self._mesh.check(number, param)
             _checks.parameter(number, param, comm.device, comm.backends, param.requires_grad)
+            self._owner.require_steppable(number, param, param_group)
 
     def _facts(self) -> list[str]:
         groups = ParamGroups(self.param_groups)

@@ -70,6 +70,9 @@ class Owner(RuleState, ABC):
             }
         return StepContext(groups, entries, weights, seed)
 
+    def require_steppable(self, number: int, param: Tensor, group: Group) -> None:
+        """Raises if it cannot step this parameter."""
+
     def group_extras(self) -> Group:
         """What its constructor puts into a new group, beside the defaults."""
         return {}
@@ -84,18 +87,6 @@ class Owner(RuleState, ABC):
 
     def reads_weights(self, group: Group) -> bool:
         return True
-
-
-def new_owner(optimizer_class: type[Any], arguments: dict[str, Any]) -> Owner:
-    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
-        raise TypeError(
-            f"optimizer_class is {optimizer_class!r}; pass a class, such as scrimp.optim.AdamW"
-        )
-    # A user's subclass may have a step of its own, so it runs as any other class does.
-    if getattr(optim, optimizer_class.__name__, None) is optimizer_class:
-        fused: Any = optimizer_class
-        return FusedOwner(fused([{"params": []}], **arguments))
-    return TorchOwner(optimizer_class, arguments)
 
 
 class FusedOwner(Owner):
@@ -120,20 +111,20 @@ class FusedOwner(Owner):
         target: PacketBatch,
     ) -> None:
         group, codec = context.groups[source.group], target.codec
-        call = self._rule.call(group | {"max_grad_norm": None})
+        call = self._rule.for_group(group).call(group | {"max_grad_norm": None})
         call.weights, call.keys, call.starts = (
             source.cut(context.weights),
             source.keys,
             source.starts,
         )
-        for slot in self._rule.active_slots(group):
+        for slot in self._rule.for_group(group).active_slots(group):
             length = partial(flat_length, bits=call.state_bits)
             call.state[slot.position].extend(source.owned(slot.name, length))
         steps = [entry.state["step"] for entry in source.entries]
         step = partial(
             _ops.owner_step, call, *source.for_kernels(), steps, scale=clips[source.group]
         )
-        residuals, rows = _residuals(target, group), source.in_matrices()
+        residuals, rows = owed_residuals(target, group), source.in_matrices()
         if isinstance(codec, KernelCodec):
             step(
                 residuals,
@@ -148,7 +139,11 @@ class FusedOwner(Owner):
             target.encode(values, residuals, context.seed)
 
     def kept_share(self, group: Group) -> float:
-        decay = float(group["weight_decay"]) if self._rule.decouples_decay(group) else 0.0
+        decay = (
+            float(group["weight_decay"])
+            if self._rule.for_group(group).decouples_decay(group)
+            else 0.0
+        )
         return 1 - float(group["lr"]) * decay
 
     def reads_weights(self, group: Group) -> bool:
@@ -156,13 +151,13 @@ class FusedOwner(Owner):
         return bool(group["weight_decay"]) and self.kept_share(group) == 1
 
     def options(self, group: Group) -> object:
-        return group["state_bits"], self._rule.active_slots(group)
+        return group["state_bits"], self._rule.for_group(group).active_slots(group)
 
     def missing(self, entry: ParamState, group: Group) -> State:
         state, new = entry.state, {"bits": group["state_bits"]}
         if state.get("bits", new["bits"]) != new["bits"]:
             new = self._converted(state, state["bits"], entry, group)
-        for slot in self._rule.active_slots(group):
+        for slot in self._rule.for_group(group).active_slots(group):
             if slot.name not in state:
                 new[slot.name] = new_flat(slot, group, entry.owned, entry.param.device)
                 new |= {"step": 0} if slot.restarts_count else {}
@@ -173,7 +168,11 @@ class FusedOwner(Owner):
         if bits not in STATE_BITS:
             raise ValueError(f"it has {bits!r} bits, but must have 32, 16, 8 or 4")
         shape = flat_dtype(bits), (flat_length(entry.owned, bits),)
-        expected = {s.name: shape for s in self._rule.slots if s.name in saved or not s.optional}
+        expected = {
+            s.name: shape
+            for s in self._rule.for_group(group).slots
+            if s.name in saved or not s.optional
+        }
         found = {k: isinstance(v, Tensor) and (v.dtype, tuple(v.shape)) for k, v in saved.items()}
         if found != expected:
             raise ValueError(f"it holds {found}, but this rank needs {expected}")
@@ -182,7 +181,7 @@ class FusedOwner(Owner):
     def adopted(self, shown: State, entry: ParamState, group: Group) -> State:
         bits: Any = shown.setdefault("bits", group["state_bits"])
         shown["step"] = _count(shown.get("step", 0))
-        for slot in self._rule.slots:
+        for slot in self._rule.for_group(group).slots:
             if (array := shown.pop(slot.name, None)) is None:
                 continue
             form = isinstance(array, Tensor) and (array.dtype, *array.shape)
@@ -207,7 +206,7 @@ class FusedOwner(Owner):
 
     def _converted(self, state: State, bits: int, entry: ParamState, group: Group) -> State:
         arrays: State = {"bits": group["state_bits"]}
-        for slot in self._rule.slots:
+        for slot in self._rule.for_group(group).slots:
             if slot.name in state:
                 flat = state[slot.name].to(entry.param.device).contiguous()
                 flat = convert_flat(flat, bits, arrays["bits"], entry.owned, slot.signed)
@@ -276,7 +275,7 @@ class TorchOwner(Owner, GroupRules):
 
         def encode(_: PacketBatch, target: PacketBatch) -> None:
             moves = [copies[piece.param][piece.owned_span] for piece in target.pieces]
-            target.encode(moves, _residuals(target, context.groups[target.group]), context.seed)
+            target.encode(moves, owed_residuals(target, context.groups[target.group]), context.seed)
 
         return encode
 
@@ -363,13 +362,16 @@ class TorchOwner(Owner, GroupRules):
     def _require_elementwise(self) -> State:
         """Returns the state that it keeps for a parameter of five elements."""
         problem = f"{self.name} cannot be cut into stripes"
+        remedy = "use scrimp.distributed.compress"
+        if self._class.__name__ == "Muon":
+            remedy = f"pass scrimp.optim.Muon, or {remedy}"
         try:
             whole, _ = self._probe([(3, 4)], self.defaults)
             cut, example = self._probe([(5,), (7,)], self.defaults)
         except Exception as error:
-            raise TypeError(f"{problem} ({error}); use scrimp.distributed.compress") from error
+            raise TypeError(f"{problem} ({error}); {remedy}") from error
         if not torch.allclose(whole, cut, rtol=1e-3, atol=1e-6):
-            raise TypeError(f"{problem}: it is not elementwise; use scrimp.distributed.compress")
+            raise TypeError(f"{problem}: it is not elementwise; {remedy}")
         return example
 
 
@@ -397,6 +399,6 @@ def _own_copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-def _residuals(updates: PacketBatch, group: Group) -> list[Tensor]:
+def owed_residuals(updates: PacketBatch, group: Group) -> list[Tensor]:
     # At a rate of zero nothing may move, so what the owner still owes stays for a later step.
     return updates.owned("owner_residual") if group.get("lr", 1) != 0 else []

@@ -60,6 +60,11 @@ def will_it_pay(
     watch = Stopwatch(comm, repeats)
     with comm.agreeing() as facts:
         _check(first, comm.size, link, options)
+        if optimizer_class is optim.Muon:
+            raise ValueError(
+                "the forecast supposes an owner's work that divides evenly among any number of "
+                "ranks, which Muon's does not; pass AdamW, whose traffic is the same"
+            )
         _checks.whole_numbers(1, repeats=repeats, rows=len(batch))
         facts.append(f"{len(batch)} rows, {repeats=}, {link=} and codec {codec}")
         facts += _checks.describe_parameters(list(model.parameters()))
