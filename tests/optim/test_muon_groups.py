@@ -49,6 +49,10 @@ PLAIN = {
         lambda: holding(e=nn.Embedding(50, 8), up=nn.Linear(8, 16), down=nn.Linear(16, 8)),
         {"e.weight"},
     ),
+    "as many words as channels": (
+        lambda: nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)),
+        {"0.weight", "2.weight"},
+    ),
     "no head": (lambda: holding(inp=nn.Linear(3, 8), body=blocks(1)), set()),
     "last": (lambda: holding(body=blocks(), fc=nn.Linear(8, 3)), {"fc.weight"}),
     "two heads": (

@@ -52,7 +52,7 @@ class _Survey:
         kinds = [type(child) for child in module.children()]
         for name, child in module.named_children():
             child_path = f"{path}.{name}".lstrip(".")
-            if _HEAD.fullmatch(name.lower()):
+            if _HEAD.fullmatch(name.lower()) or name == "cls":  # As BERT calls its heads.
                 heads = dict(child.named_children()) if isinstance(child, _LISTS) else {"": child}
                 for key, head in heads.items():
                     self.head_paths.append(f"{child_path}.{key}".rstrip("."))
@@ -117,12 +117,11 @@ def _heads(model: nn.Module, tables: Sequence[Tensor]) -> list[nn.Module]:
         heads += inside[-1:] or [model.get_submodule(path)]
     if heads:
         return heads
-    widths = {table.shape[-1] for table in tables}
-    vocabularies = {len(table) for table in tables} - widths
-    if over_vocabulary := [layer for layer in layers if _outputs(layer) in vocabularies]:
+    widths, lengths = ({table.shape[dim] for table in tables} for dim in (1, 0))
+    if over_vocabulary := [layer for layer in layers if _outputs(layer) in lengths - widths]:
         return over_vocabulary[-1:]
     # A model that ends at its embeddings' width has no head, or uses their table as one.
-    has_none = survey.ends_in_block or not layers or _outputs(layers[-1]) in widths
+    has_none = survey.ends_in_block or not layers or _outputs(layers[-1]) in widths - lengths
     return [] if has_none else layers[-1:]
 
 
