@@ -57,7 +57,9 @@ _SHARDED: dict[str, dict[str, Any]] = {
     "Exact": {"codec": Exact()},
     "default": {},
     "default, 8-bit state": {"state_bits": 8},
+    "matrices at 2 bits up": {},
 }
+_MATRIX_CODECS = {"matrices at 2 bits up": Recipe(Balanced(2), Balanced(1))}
 _COMPRESSED: dict[str, dict[str, Any]] = {
     "compress(ddp)": {},
     "compress(ddp), 1 bit up and 2 down": {"codec": Recipe(Balanced(1), Balanced(2), Float8())},
@@ -77,7 +79,10 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     model: nn.Module = net
     optimizer: Optimizer
     if name in _SHARDED:
-        optimizer = ShardedOptimizer(muon_groups(net), Muon, **MUON, **_SHARDED[name])
+        groups = muon_groups(net)
+        if name in _MATRIX_CODECS:
+            groups[0]["codec"] = _MATRIX_CODECS[name]
+        optimizer = ShardedOptimizer(groups, Muon, **MUON, **_SHARDED[name])
         stats = optimizer.stats
     else:
         model, optimizer = DistributedDataParallel(net), Muon(muon_groups(net), **MUON)
