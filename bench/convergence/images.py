@@ -12,7 +12,7 @@ from bench.convergence.runs import Result, Settings, on_each_seed, result
 from bench.data import load_fashion_mnist
 from bench.models import convolutional, perceptron, warm_up_and_decay
 from bench.ranks import require_identical_replicas
-from scrimp.codecs import Balanced, Exact, Float8, OneBit
+from scrimp.codecs import Exact, OneBit
 from scrimp.distributed import Recipe, ShardedOptimizer
 
 # As the paper has it: the same rows, in twice the steps.
@@ -30,7 +30,6 @@ _HIGH_MOMENTUM: dict[str, dict[str, Any]] = {
     "OneBit": {"codec": OneBit()},
     "OneBit up only": {"codec": Recipe(OneBit(), Exact())},
     "OneBit down only": {"codec": Recipe(Exact(), OneBit())},
-    "OneBit up, Balanced down": {"codec": Recipe(OneBit(), Balanced(), Float8())},
     "default": {},
 }
 load = functools.cache(load_fashion_mnist)

@@ -97,6 +97,10 @@ class Rows(NamedTuple):
     first_columns: Sequence[int] = ()
     scales: Sequence[Tensor] = ()
 
+    def only(self, position: int) -> "Rows":
+        one = slice(position, position + 1)
+        return Rows(self.widths[one], self.first_columns[one], self.scales[one])
+
 
 NO_ROWS = Rows()
 

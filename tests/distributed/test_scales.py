@@ -12,6 +12,7 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
+from bench.models import Transformer
 from scrimp.codecs import Exact, Rotated
 from scrimp.distributed import ShardedOptimizer, compress, compress_fsdp
 from tests.fixtures.make_exchanges_v1 import whole
@@ -180,6 +181,20 @@ def stepped(comm, steps, gradient=lambda step: torch.ones(8, 64), **options):
         param.grad = gradient(step)
         optimizer.step()
     return optimizer
+
+
+def test_the_small_transformer_sends_26_times_fewer_bytes_with_its_scales():
+    def bytes_in_an_interval(comm):
+        params = list(Transformer().parameters())
+        optimizer = ShardedOptimizer(params, scrimp.optim.SGD, process_group=comm)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        for _ in range(32):
+            optimizer.step()
+        return optimizer.stats()["bytes_sent"] / (2 * 32 * 3 / 4 * sum(p.nbytes for p in params))
+
+    # These first steps have nine agreements, where later ones have one.
+    assert max(on_threads(bytes_in_an_interval, 4)) < 1 / 26
 
 
 def column_scales(optimizer):

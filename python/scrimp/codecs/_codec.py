@@ -217,7 +217,7 @@ class Codec(ABC):
             return _ops.decode(readable, outputs, name, rows)
         for i, (packet, output) in enumerate(zip(readable, outputs, strict=True)):
             wide = torch.empty_like(output, dtype=torch.float32)
-            _ops.decode([packet], [wide], name, _ops.Rows(*(each[i : i + 1] for each in rows)))
+            _ops.decode([packet], [wide], name, rows.only(i))
             output.copy_(saturated(wide))
         return None
 

@@ -268,7 +268,7 @@ class ShardExchange:
         }
         found = {number: tuple(value.shape) for number, value in residuals.items()}
         misfits = [number for number in found if found[number] != shapes.get(number)][:4]
-        steps, scales = list(saved["steps"]), [{} for _ in tables]
+        steps, scales = list(saved["steps"]), [StateDict() for _ in tables]
         if steps and isinstance(steps[-1], str):
             scales = json.loads(steps.pop())
         if misfits or not len(steps) == len(scales) == len(tables):

@@ -168,4 +168,4 @@ def _tables_of(levels: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
     found = torch.where(found == _UNKNOWN, _TYPICAL, found)
     # The second half of each table holds the inverses.
     found = torch.where(half % 2 == 1, 2 * _TYPICAL - found, found)
-    return _on(device, _SCALES, torch.float32)[found].split([2 * length for length in lengths])
+    return tuple(_on(device, _SCALES, torch.float32)[found].split([2 * n for n in lengths]))

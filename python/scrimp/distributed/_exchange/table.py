@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from scrimp._layout import Staging, memory_order, ordered
+from scrimp._ops import BLOCK
+from scrimp.codecs import Float8
 from scrimp.codecs._codec import matrix_width, row_width
 from scrimp.distributed._checkpoint.spec import StateSpec
 from scrimp.distributed._exchange.columns import ColumnScales
@@ -163,9 +165,11 @@ class ShardTable:
 
     def place_new(self, entries: Sequence[ParamState]) -> None:
         """Gives the entries buckets of their own, last first, as a backward finishes them."""
-        classes: dict[str, list[ParamState]] = {}
+        classes: dict[tuple[str, bool], list[ParamState]] = {}
         for entry in reversed(entries):
-            classes.setdefault(repr(entry.route), []).append(entry)
+            # Stripes count blocks, and Float8's partial ones take fewer bytes than its whole ones.
+            is_short = isinstance(entry.route.up, Float8) and entry.size < self.world_size * BLOCK
+            classes.setdefault((repr(entry.route), is_short), []).append(entry)
         # The small classes hold something of every layer, so they are the last to be ready.
         if classes:
             self.place(sorted(classes.values(), key=lambda same: -sum(e.size for e in same)))
