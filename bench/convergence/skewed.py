@@ -1,6 +1,6 @@
 """Small tasks whose gradients differ greatly in scale, under AdamW on two ranks.
 
-Each network learns a fixed random teacher of its own shape. Adam does not mind the scales, so
+Each network learns a fixed random teacher of its own shape, or a linear one. Adam does not mind the scales, so
 exact training is the mark for each.
 """
 
@@ -52,6 +52,7 @@ class _Task:
     """It takes the gains. The teacher's are all ones."""
     gains: Tensor
     inputs: Callable[[int], Tensor]
+    teacher: Callable[[Tensor], nn.Module] | None = None
 
 
 def _on_inputs(gains: Tensor) -> nn.Module:
@@ -73,6 +74,12 @@ def _on_tokens(gains: Tensor) -> nn.Module:
     return nn.Sequential(table, _Gains(gains), perceptron((len(gains), 64, 8), nn.ReLU))
 
 
+def _linear(gains: Tensor) -> nn.Module:
+    teacher = nn.Linear(len(gains), 1, bias=False)
+    nn.init.normal_(teacher.weight)
+    return teacher
+
+
 def _normal(*shape: int) -> Callable[[int], Tensor]:
     return lambda rows: torch.randn(rows, *shape)
 
@@ -83,6 +90,7 @@ def _zipf(rows: int) -> Tensor:
 
 _TASKS = {
     "one loud input": _Task(_on_inputs, _loud(16, 1), _normal(16)),
+    "linear target": _Task(_on_inputs, _loud(16, 1), _normal(16), _linear),
     "inputs of all scales": _Task(_on_inputs, torch.logspace(-1, 2, 48), _normal(48)),
     "loud hidden channels": _Task(_on_hidden, _loud(96, 3), _normal(32)),
     "a loud image channel": _Task(_on_channels, _loud(8, 1), _normal(8, 6, 6)),
@@ -100,7 +108,8 @@ SUITES = {f"skewed-{task.replace(' ', '-')}": partial(_suite, task) for task in 
 def _train(task: str, device: torch.device, settings: Settings, name: str, seed: int) -> Result:
     torch.manual_seed(seed)
     chosen, steps = _TASKS[task], settings.steps or _STEPS
-    teacher = chosen.network(torch.ones_like(chosen.gains)).to(device).requires_grad_(False)
+    teacher = (chosen.teacher or chosen.network)(torch.ones_like(chosen.gains))
+    teacher = teacher.to(device).requires_grad_(False)
     model: Any = chosen.network(chosen.gains).to(device)
     optimizer: torch.optim.Optimizer
     exchange: Any

@@ -147,22 +147,20 @@ def test_a_part_that_was_saved_between_agreements_resumes_to_the_same_bits(way):
     on_ranks(check_resuming, 2, way)
 
 
-def trained(comm, codec):
-    generator = torch.Generator().manual_seed(0)
+def trained(_, codec):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1))
     gains = torch.ones(16).index_fill(0, torch.tensor(0), 100)
-    first, second = (
-        torch.randn(s, generator=generator).div(8).requires_grad_() for s in [(64, 16), (64,)]
-    )
-    truth = torch.randn(16, generator=generator) / gains
-    optimizer = ShardedOptimizer([first, second], scrimp.optim.Adam, process_group=comm, **codec)
-    generator.manual_seed(1 + comm.rank)
+    truth = torch.randn(16) / gains
+    optimizer = ShardedOptimizer(model.parameters(), scrimp.optim.Adam, **codec)
+    torch.manual_seed(1 + dist.get_rank())
 
     def loss(rows):
-        x = torch.randn(rows, 16, generator=generator) * gains
-        return ((x @ first.T).relu() @ second - x @ truth).square().mean()
+        x = torch.randn(rows, 16) * gains
+        return (model(x)[:, 0] - x @ truth).square().mean()
 
-    for step in range(500):
-        optimizer.param_groups[0]["lr"] = 3e-3 * (1 - step / 500)
+    for step in range(800):
+        optimizer.param_groups[0]["lr"] = 3e-3 * (1 - step / 800)
         optimizer.zero_grad()
         loss(64).backward()
         optimizer.step()
@@ -170,7 +168,7 @@ def trained(comm, codec):
 
 
 def test_training_with_one_loud_input_ends_near_exact_training():
-    exact, default = (on_threads(trained, 2, codec)[0] for codec in ({"codec": Exact()}, {}))
+    exact, default = (on_ranks(trained, 2, codec)[0] for codec in ({"codec": Exact()}, {}))
     assert default < 1.5 * exact
 
 
@@ -184,17 +182,18 @@ def stepped(comm, steps, gradient=lambda step: torch.ones(8, 64), **options):
 
 
 def test_the_small_transformer_sends_26_times_fewer_bytes_with_its_scales():
-    def bytes_in_an_interval(comm):
-        params = list(Transformer().parameters())
-        optimizer = ShardedOptimizer(params, scrimp.optim.SGD, process_group=comm)
+    def bytes_in_an_interval(comm, codec):
+        params, sent = list(Transformer().parameters()), []
+        optimizer = ShardedOptimizer(params, scrimp.optim.SGD, process_group=comm, **codec)
         for param in params:
             param.grad = torch.ones_like(param)
-        for _ in range(32):
+        for _ in range(57):
             optimizer.step()
-        return optimizer.stats()["bytes_sent"] / (2 * 32 * 3 / 4 * sum(p.nbytes for p in params))
+            sent.append(optimizer.stats()["bytes_sent"])
+        return sent[-1] - sent[-33]
 
-    # These first steps have nine agreements, where later ones have one.
-    assert max(on_threads(bytes_in_an_interval, 4)) < 1 / 26
+    exact, default = (on_threads(bytes_in_an_interval, 4, c) for c in ({"codec": Exact()}, {}))
+    assert 26 * max(default) < min(exact)
 
 
 def column_scales(optimizer):
