@@ -200,16 +200,75 @@ def column_scales(optimizer):
     return optimizer._exchange.table.columns.tables[0][:64]
 
 
-def test_scales_follow_the_gradients_up_at_once_and_down_slowly():
+@pytest.mark.parametrize(
+    ("is_loud", "expected"),
+    [
+        (lambda step: step > 30, [1, 8, 64]),
+        (lambda step: step == 32, [1, 8, 8 / 2**0.5]),
+        (lambda step: step < 30, [256, 8, 8 / 2**0.5]),
+    ],
+)
+def test_scales_follow_a_change_and_are_never_left_far_too_high(is_loud, expected):
     def gradient(step):
-        return torch.ones(8, 64).index_fill(1, torch.tensor(3), 256 if 30 < step < 40 else 1)
+        return torch.ones(8, 64).index_fill(1, torch.tensor(3), 256 if is_loud(step) else 1)
 
     def ratio(comm, steps):
         found = column_scales(stepped(comm, steps, gradient))
         return (found[3] / found[0]).item()
 
-    ratios = [on_threads(ratio, 2, steps)[0] for steps in (32, 33, 65)]
-    assert ratios == pytest.approx([1, 256, 256 / 2**0.5], rel=0.2)
+    ratios = [on_threads(ratio, 1, steps)[0] for steps in (32, 33, 65)]
+    assert ratios == pytest.approx(expected, rel=0.2)
+
+
+def fit_with_one_spike(comm):
+    generator = torch.Generator().manual_seed(0)
+    truth, param = torch.randn(16, 64, generator=generator), torch.zeros(16, 64, requires_grad=True)
+    options = {"lr": 2.0, "max_grad_norm": 1.0, "process_group": comm}
+    optimizer = ShardedOptimizer([param], scrimp.optim.SGD, **options)
+    for step in range(150):
+        x = torch.randn(64, 64, generator=generator)
+        x[0, 3] = 300 if step == 32 else x[0, 3]
+        optimizer.zero_grad()
+        (x @ (param - truth).T).square().mean().backward()
+        optimizer.step()
+    return (param - truth).square().mean().item()
+
+
+def test_a_spike_in_the_step_of_an_agreement_does_not_stop_the_training():
+    # The error starts at 1. A scale that followed the spike all the way would leave it at 2.
+    assert on_threads(fit_with_one_spike, 1)[0] < 1e-4
+
+
+def uneven_backwards(_, **options):
+    first, second = (torch.zeros(8, 64, requires_grad=True) for _ in range(2))
+    optimizer = ShardedOptimizer([first, second], scrimp.optim.SGD, lr=0.1, **options)
+    for step in range(2):
+        optimizer.zero_grad()
+        used = first + second if dist.get_rank() == 0 or step == 0 else first
+        (loss := (used * noise(step, [torch.ones(8, 64)])[0]).sum()).backward()
+        dist.all_reduce(loss.detach())
+        optimizer.step()
+    return first, second
+
+
+def check_uneven_backwards(device):
+    early = uneven_backwards(device, overlap=True, free_gradients=True)
+    assert_equal(early, uneven_backwards(device))
+
+
+def test_a_backward_does_not_wait_for_a_rank_that_is_in_another_collective():
+    on_ranks(check_uneven_backwards, 2)
+
+
+def test_a_long_complex_vector_costs_one_bit():
+    def ratio(comm):
+        param = torch.zeros(20_480, dtype=torch.cfloat, requires_grad=True)
+        optimizer = ShardedOptimizer([param], scrimp.optim.SGD, process_group=comm)
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+        return optimizer.stats()["compression_ratio"]
+
+    assert on_threads(ratio, 1) == pytest.approx([32 / 1.125])
 
 
 def test_scales_start_after_the_warm_up_and_after_a_first_step_that_overflowed():

@@ -61,7 +61,11 @@ class Directions:
         if self._has_whole_matrices:
             orthogonalize_(batch, self.matrices, self._group)
         elif self._traders is not None:
-            self._trade(batch)
+            # FSDP may keep its shards on the CPU, where its group cannot send them.
+            device_type = _shards.mesh_device_type(self._param)
+            travelling = batch if batch.device.type == device_type else batch.to(device_type)
+            self._trade(travelling)
+            batch.copy_(travelling)
         else:
             # Any other layout, such as tensor parallelism's: every rank does all the work.
             for shard in batch:

@@ -129,3 +129,7 @@ def sum_over(total: Tensor, groups: tuple[Hashable, ...]) -> Tensor:
     for group in groups:
         dist.all_reduce(total, group=group)
     return total
+
+
+def mesh_device_type(param: Any) -> str:
+    return str(param.device_mesh.device_type)

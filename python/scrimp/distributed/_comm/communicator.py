@@ -76,10 +76,13 @@ class Communicator(ABC):
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Reduces in place, and returns the tensor."""
-        self.bytes_sent += 2 * (self.size - 1) * tensor.nbytes // self.size
         if tensor.numel() > 0:
-            self.wait(self._all_reduce(tensor, op))
+            self.wait(self.start_all_reduce(tensor, op))
         return tensor
+
+    def start_all_reduce(self, tensor: Tensor, op: Any) -> Any:
+        self.bytes_sent += 2 * (self.size - 1) * tensor.nbytes // self.size
+        return self._all_reduce(tensor, op)
 
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
         """Sends row r of `sent` to rank r, and fills row r of `received` from it."""
@@ -101,6 +104,16 @@ class Communicator(ABC):
         self.bytes_sent += (self.size - 1) * own.nbytes
         # Gloo's all-gather needs equal lengths.
         return self._all_to_all(gathered, own.repeat(self.size), lengths, [len(own)] * self.size)
+
+    def finishes_within(self, work: Any, seconds: float) -> bool:
+        """Waits no longer than that, and leaves `work` running."""
+        deadline = time.perf_counter() + seconds
+        with self.waiting():
+            while work is not None and not work.is_completed():
+                if time.perf_counter() >= deadline:
+                    return False
+                time.sleep(1e-4)
+        return True
 
     def wait(self, work: Any) -> None:
         """Orders later work after `work`."""

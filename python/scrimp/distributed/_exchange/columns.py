@@ -2,12 +2,12 @@
 
 A scale is kept as a level: a byte that counts quarter octaves, with 128 for the geometric mean of
 its matrix's columns. In an agreement each rank measures its own tensor, and all take the largest
-level that any rank found. Too large a scale only adds noise to its own column, but too small a one
-adds noise to its whole row. So a level rises at once, falls slowly, and has a floor.
+level that any rank found. Too large a scale adds noise to its own column, but too small a one adds
+noise to its whole row. So a level rises quickly, falls slowly, and has a floor.
 """
 
-from collections.abc import Collection, Mapping, Set
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,22 @@ from scrimp.distributed._comm.communicator import Communicator
 _UNKNOWN, _TYPICAL = 0, 128
 _LEVELS_AN_OCTAVE = 4
 _LOWEST, _HIGHEST = _TYPICAL - 4 * _LEVELS_AN_OCTAVE, _TYPICAL + 24 * _LEVELS_AN_OCTAVE
-_LARGEST_FALL = 2
+_USUAL_FALL = 2
+# One odd batch must not leave a level far too high. It rises by no more than this at a time, and
+# never stays more than this above what was found.
+_LARGEST_GAP = 3 * _LEVELS_AN_OCTAVE
 # Every matrix is measured in each step of this interval, and when it has these ages.
 _INTERVAL = 32
 _EARLY_AGES = (0, 1, 2, 3, 5, 7, 11, 15, 23)
 # Python's own powers are worked out in double precision, so all machines round them alike.
 _SCALES = [2 ** ((level - _TYPICAL) / _LEVELS_AN_OCTAVE) for level in range(2 * _TYPICAL)]
+
+
+class Agreement(NamedTuple):
+    """An all-reduce under way. `finish` waits for it, and replaces the scales."""
+
+    work: Any
+    finish: Callable[[], None]
 
 
 class ColumnScales:
@@ -67,12 +77,10 @@ class ColumnScales:
         if step == self._latest_first_step:
             self._unused |= {n for n, first in self._first_steps.items() if first == step} - used
 
-    def agree(
+    def start_agreeing(
         self, comm: Communicator, widths: Mapping[int, int], tensors: Mapping[int, Any], step: int
-    ) -> None:
-        """Measures the matrices in `widths`, in one all-reduce. Some `tensors` may be missing."""
-        if not widths:
-            return
+    ) -> Agreement:
+        """Measures the matrices in `widths`, and starts one all-reduce. `tensors` may lack some."""
         nothing = torch.empty(0, dtype=torch.float32, device=comm.device)
         inputs = [nothing if tensors.get(n) is None else tensors[n] for n in widths]
         # A first step that is taken again, after an overflow, starts afresh.
@@ -80,13 +88,15 @@ class ColumnScales:
         scales = [self.tables[n] if n in known else nothing for n in widths]
         counts = list(widths.values())
         found = _levels_of(_ops.column_squares(inputs, counts, scales), counts)
-        comm.all_reduce(found, torch.distributed.ReduceOp.MAX)
-        old = torch.cat(
-            [self._levels[n] if n in known else found.new_zeros(w) for n, w in widths.items()]
-        )
-        fallen = old.clamp(min=_LARGEST_FALL) - _LARGEST_FALL
-        self._set(widths, torch.where(found == _UNKNOWN, old, torch.maximum(found, fallen)))
-        self._note_first_steps({n: step for n in widths if n not in known})
+        work = comm.start_all_reduce(found, torch.distributed.ReduceOp.MAX)
+
+        def finish() -> None:
+            comm.wait(work)
+            old = [self._levels[n] if n in known else found.new_zeros(w) for n, w in widths.items()]
+            self._set(widths, _moved(torch.cat(old), found))
+            self._note_first_steps({n: step for n in widths if n not in known})
+
+        return Agreement(work, finish)
 
     def saved(self) -> dict[str, list[Any]]:
         """For JSON: each matrix's first step, or -1 while it is unused, and its levels in hex."""
@@ -157,6 +167,14 @@ def _levels_of(squares: Tensor, widths: list[int]) -> Tensor:
     seen = torch.zeros_like(starts).index_add_(0, matrix, is_seen.long())
     levels = (logs - (totals // seen.clamp(min=1))[matrix] + 8) // 16 + _TYPICAL
     return torch.where(is_seen, levels.clamp(_LOWEST, _HIGHEST), _UNKNOWN).to(torch.uint8)
+
+
+def _moved(old: Tensor, found: Tensor) -> Tensor:
+    before, seen = old.int(), found.int()
+    risen = torch.minimum(seen, before + _LARGEST_GAP)
+    fallen = torch.minimum(before - _USUAL_FALL, seen + _LARGEST_GAP)
+    new = torch.where(old == _UNKNOWN, found, torch.maximum(risen, fallen).to(torch.uint8))
+    return torch.where(found == _UNKNOWN, old, new)
 
 
 def _tables_of(levels: Tensor, widths: list[int]) -> tuple[Tensor, ...]:

@@ -92,7 +92,8 @@ class ReduceScatterExchange(Exchange):
         scaled = [number for number in rows if number in widths]
         shards = {n * ranks + r: shard for n in scaled for r, shard in enumerate(rows[n])}
         due = {shard: widths[shard // ranks] for shard in columns.due(shards, step)}
-        columns.agree(self.comm, due, shards, step)
+        if due:
+            columns.start_agreeing(self.comm, due, shards, step).finish()
 
     def _in_matrices(self, entry: ParamState, codec: Codec, owners: Sequence[int]) -> _ops.Rows:
         if not codec._has_rows:

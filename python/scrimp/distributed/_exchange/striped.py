@@ -21,10 +21,15 @@ from scrimp.distributed._comm.communicator import agree
 from scrimp.distributed._comm.mesh import Mesh
 from scrimp.distributed._exchange.base import Exchange
 from scrimp.distributed._exchange.bucket import Bucket, PacketBatch
+from scrimp.distributed._exchange.columns import Agreement
 from scrimp.distributed._exchange.table import ShardTable
 from scrimp.distributed._recipe import UNCOMPRESSED
 
 _RATE_MEMORY = 0.9
+# A backward waits this long for the others' scales, so that it can go on freeing its gradients. It
+# must then give up: a rank that lacks a gradient sends its scales only after its own backward, and
+# may first be waiting for this one in another collective.
+_PATIENCE_SECONDS = 1.0
 
 Reducer = Callable[[PacketBatch, PacketBatch], None]
 """An owner's work: it reads all ranks' packets in the first batch, and fills the second."""
@@ -58,15 +63,18 @@ class StripedExchange(Exchange):
         self._scaled_widths: dict[int, int] = {}
         self._has_compared_layouts = False
 
-    def send_ready(self, used: Set[int] | None = None) -> None:
-        """Sends the next buckets whose tensors have all come, except those with none in `used`."""
+    def send_ready(self, used: Set[int] | None = None, may_wait: bool = False) -> None:
+        """Sends the next buckets whose tensors have all come, except those with none in `used`.
+
+        Unless it `may_wait`, it stops at a bucket whose scales the other ranks are slow to send.
+        """
         self._prepare_buckets()
         for bucket in self._buckets[self._next :]:
             if not bucket.routes.keys() <= self._pending.keys():
                 return
             if used is None or not used.isdisjoint(bucket.routes):
-                if self._sends_early:
-                    self._agree_on_columns(bucket.routes.keys())
+                if self._sends_early and not self._agree_on_columns(bucket.routes.keys(), may_wait):
+                    return
                 self._encode(bucket)
                 bucket.send_up()
                 self._sent.append(bucket)
@@ -81,8 +89,8 @@ class StripedExchange(Exchange):
         self.omit(self.table.params)
         if not self._sends_early:
             self._prepare_buckets()
-            self._agree_on_columns(self.table.params.keys())
-        self.send_ready(self._used)
+            self._agree_on_columns(self.table.params.keys(), may_wait=True)
+        self.send_ready(self._used, may_wait=True)
         self.table.columns.note_use(self._used, self.counts.steps)
         sent = self._sent
         self._count_step(sum(b.packet_bytes for b in sent), sum(b.plain_bytes for b in sent))
@@ -201,13 +209,21 @@ class StripedExchange(Exchange):
         self._scaled_widths = self.table.scaled_widths() if self._is_warm else {}
         self._buckets_are_for = None if self._next else (self.table.version, self._is_warm)
 
-    def _agree_on_columns(self, numbers: Set[int]) -> None:
-        """Comes before the first piece of any of these is encoded, on every rank alike."""
+    def _agree_on_columns(self, numbers: Set[int], may_wait: bool) -> bool:
+        """Comes before the first piece of any of these is encoded. False means try again later."""
         fresh = (numbers & self._scaled_widths.keys()) - self._has_columns
         self._has_columns |= fresh
         columns, step = self.table.columns, self.counts.steps
         widths = {number: self._scaled_widths[number] for number in columns.due(fresh, step)}
-        columns.agree(self.comm, widths, self._pending, step)
+        if widths:
+            self._agreement = columns.start_agreeing(self.comm, widths, self._pending, step)
+        if self._agreement is not None:
+            if not (may_wait or self.comm.finishes_within(self._agreement.work, self._patience)):
+                self._patience = 0.0
+                return False
+            agreement, self._agreement = self._agreement, None
+            agreement.finish()
+        return True
 
     def _scale_residuals(self, name: str, ratios: Mapping[int, float]) -> None:
         for entry in self.table.params.values() if ratios else ():
@@ -245,7 +261,7 @@ class StripedExchange(Exchange):
     def _before_vote(self) -> None:
         if self._sends_early:
             self.omit(self.table.params)
-            self.send_ready()
+            self.send_ready(may_wait=True)
 
     def _abandon(self) -> None:
         # What has been encoded cannot be undone, so its residuals go.
@@ -258,6 +274,8 @@ class StripedExchange(Exchange):
         super()._end_step()
         self._sent: list[Bucket] = []
         self._has_columns: set[int] = set()
+        self._agreement: Agreement | None = None
+        self._patience = _PATIENCE_SECONDS
         self._next, self._used = 0, frozenset()
 
     @property

@@ -53,6 +53,8 @@ class ParamState:
         self.stacked = stacked
         self.size = local_size(own) if stacked is None else math.prod(stacked)
         in_memory = ordered(own.detach(), self.order).shape if stacked is None else stacked
+        # The pairs of a complex vector are not rows.
+        in_memory = in_memory if own.dim() > 1 else [self.size]
         self.row_width, self.is_matrix = row_width(in_memory), matrix_width(in_memory) is not None
         self.dtype: torch.dtype = param.dtype.to_real()
         self._layout = param.shape, param.dtype, own is not param, own.shape
