@@ -1,7 +1,7 @@
 """Small tasks whose gradients differ greatly in scale, under AdamW on two ranks.
 
-Each network learns a fixed random teacher of its own shape, or a linear one. Adam does not mind the scales, so
-exact training is the mark for each.
+Each network learns a fixed random teacher of its own shape, or a linear one. Adam does not mind
+the scales, so exact training is the mark for each.
 """
 
 from collections.abc import Callable

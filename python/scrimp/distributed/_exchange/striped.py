@@ -44,6 +44,8 @@ class StripedExchange(Exchange):
     """
 
     _read_clips: Callable[[], list[float]] | None = None
+    _agreement: Agreement | None
+    _patience: float
 
     def __init__(
         self,
@@ -274,7 +276,7 @@ class StripedExchange(Exchange):
         super()._end_step()
         self._sent: list[Bucket] = []
         self._has_columns: set[int] = set()
-        self._agreement: Agreement | None = None
+        self._agreement = None
         self._patience = _PATIENCE_SECONDS
         self._next, self._used = 0, frozenset()
 
