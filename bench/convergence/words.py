@@ -15,7 +15,7 @@ from bench.convergence.runs import Result, Settings, on_each_seed, result
 from bench.data import load_text
 from bench.models import Transformer, warm_up_and_decay
 from bench.ranks import require_identical_replicas
-from scrimp.codecs import Balanced, Exact
+from scrimp.codecs import Exact, Rotated
 from scrimp.distributed import ShardedOptimizer, compress
 
 STEPS, ROWS = 2400, 32
@@ -25,7 +25,7 @@ _CLIPPED: dict[str, Any] = {"max_grad_norm": 0.5}
 _SHARDED: dict[str, dict[str, Any]] = {
     "Exact": {"codec": Exact()},
     "default": {},
-    "Balanced(bits=4)": {"codec": Balanced(4)},
+    "Rotated(bits=4)": {"codec": Rotated(4)},
     "Exact, clipped": {"codec": Exact(), **_CLIPPED},
     "default, clipped": _CLIPPED,
 }
@@ -35,7 +35,7 @@ _text = functools.cache(load_text)
 
 def plain(settings: Settings) -> dict[str, list[Result]]:
     return on_each_seed(
-        _train, settings, ("Exact", "default", "Balanced(bits=4)", _HOOK, _POWER_SGD)
+        _train, settings, ("Exact", "default", "Rotated(bits=4)", _HOOK, _POWER_SGD)
     )
 
 

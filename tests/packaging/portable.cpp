@@ -39,15 +39,16 @@ int main() {
 
   for (const Format dtype : {Format::kFloat32, Format::kBFloat16, Format::kFloat16}) {
     Buffer weights{dtype}, residual{Format::kFloat32}, packet{Format::kOneBit};
-    run(Decode{}, {{source}, weights, kSize});
-    for (const int format : {0x1001, 0x1004, 0x2003, 0x3005}) {
+    run(Decode{}, {{source}, {}, weights, kSize});
+    for (const int format : {0x1001, 0x1004, 0x2003, 0x3005, 0x4001, int(Format::kFloat8)}) {
       Buffer other{Format(format)};
-      run(Encode{1, 0.5f, 1}, {weights, residual, other, 7, 0, kSize});
-      run(DecodeAdd{0.5f, true, 1}, {{other}, weights, 7, 0, kSize});
+      const Rows rows = {nullptr, 100, 0};
+      run(Encode{1, 0.5f, 1}, {weights, residual, other, rows, 7, 0, kSize});
+      run(DecodeAdd{0.5f, true, 1}, {{other}, rows, weights, 7, 0, kSize});
       other.print();
     }
-    run(Encode{0.5f, 1, 1}, {weights, residual, packet, 7, 0, kSize});
-    run(DecodeAdd{0.9f, true, 1}, {{packet}, weights, 7, 0, kSize});
+    run(Encode{0.5f, 1, 1}, {weights, residual, packet, {}, 7, 0, kSize});
+    run(DecodeAdd{0.9f, true, 1}, {{packet}, {}, weights, 7, 0, kSize});
     for (const Buffer& buffer : {weights, residual, packet}) buffer.print();
 
     for (const Format state :
