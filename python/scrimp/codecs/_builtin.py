@@ -108,7 +108,7 @@ class Balanced(KernelCodec):
 
     Each row's error is in proportion to that row, and a row of zeros decodes to zeros. Under
     `scrimp.distributed` the ranks also agree on a scale for each column. It takes 1, 2 or 4 `bits`
-    an element, plus an eighth of a bit. Rows of fewer than 64 elements take more.
+    an element, plus an eighth of a bit. Rows of under 96 elements may take more.
     """
 
     bits: int = 1

@@ -12,7 +12,7 @@ from torch import Tensor
 from scrimp import _ops
 from scrimp._layout import Staging, require_supported
 
-# Rows this long cost no bytes, and rows of more than 2^20 would need large tables of scales.
+# Rows of 64 are the shortest that add no bytes. Rows of over 2^20 would need large tables.
 _GOOD_WIDTH, _WIDEST = 64, 1 << 20
 
 

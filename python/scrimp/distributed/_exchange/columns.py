@@ -23,7 +23,7 @@ _USUAL_FALL = 2
 # One odd batch must not leave a level far too high. It rises by no more than this at a time, and
 # never stays more than this above what was found.
 _LARGEST_GAP = 3 * _LEVELS_AN_OCTAVE
-# Every matrix is measured in each step of this interval, and when it has these ages.
+# Every matrix is measured once in this many steps, and also at these ages, counted in steps.
 _INTERVAL = 32
 _EARLY_AGES = (0, 1, 2, 3, 5, 7, 11, 15, 23)
 # Python's own powers are worked out in double precision, so all machines round them alike.
