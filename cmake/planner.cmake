@@ -5,3 +5,8 @@ pybind11_add_module(_planner NO_EXTRAS csrc/bindings/planner_module.cpp
   csrc/planner/search.cpp csrc/planner/simulation.cpp)
 target_link_libraries(_planner PRIVATE scrimp_options)
 install(TARGETS _planner LIBRARY DESTINATION scrimp)
+
+# scrimp._tape: the recording of a step's ops, which reaches torch only through Python.
+pybind11_add_module(_tape NO_EXTRAS csrc/bindings/tape/module.cpp)
+target_link_libraries(_tape PRIVATE scrimp_options)
+install(TARGETS _tape LIBRARY DESTINATION scrimp)

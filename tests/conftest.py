@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 if os.environ.get("SCRIMP_TEST_SANITIZED"):
     # The installed extensions are the plain ones, so load the instrumented ones in their place.
-    for name in ("_C", "_planner"):
+    for name in ("_C", "_planner", "_tape"):
         [path] = Path(os.environ["SCRIMP_TEST_BUILD"]).glob(f"{name}.*.so")
         spec = importlib.util.spec_from_file_location(f"scrimp.{name}", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)

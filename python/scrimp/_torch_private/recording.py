@@ -1,5 +1,6 @@
 """The private names of torch's that `memory` uses. tests/memory/fit/test_private.py pins each."""
 
+import operator
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -37,6 +38,11 @@ enter_mode: Callable[[DispatchMode], None] = _C._push_on_torch_dispatch_stack
 TRANSFORM_CODE = doesnt_support_saved_tensors_hooks(id).__code__
 """Of the function around each transform of `torch.func` that refuses hooks on saved tensors."""
 is_untouched: Callable[[Tensor], bool] = _C._is_cow_tensor
+mark_untouched: Callable[[Tensor], object] = torch._lazy_clone
+"""Makes its storage copy-on-write, which ends when anyone asks for the address to write to."""
+storage_address: Callable[[Tensor], int] = _C._data_address
+"""Where its storage starts, for reading. Unlike `data_ptr`, it leaves that copy-on-write."""
+base_or_none: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 class LeanMode(DispatchMode):
@@ -155,11 +161,6 @@ def storage_identity(tensor: Tensor) -> int:
 def lazy_clone(tensor: Tensor) -> Tensor:
     """A copy that shares the tensor's memory until either is written to."""
     return torch._lazy_clone(tensor)
-
-
-def mark_untouched(tensor: Tensor) -> None:
-    """Makes its storage copy-on-write, which ends when anyone asks for the address to write to."""
-    torch._lazy_clone(tensor)
 
 
 def sequence_number(node: Any) -> int:

@@ -65,14 +65,11 @@ POINTWISE = len(_EVERY_OP)
 ON_CPU = POINTWISE + len(_CPU_KERNELS)
 ON_GPU = ON_CPU + len(_GPU_KERNELS)
 EVERYTHING = len(_ALL)
-_READERS = [tuple(read for read, _ in _ALL[:count]) for count in range(EVERYTHING + 1)]
+READERS = [tuple(read for read, _ in _ALL[:count]) for count in range(EVERYTHING + 1)]
 
 
 def current(count: int) -> Settings:
-    if count == POINTWISE:  # Most ops are, and a loop would take longer than these two calls.
-        dtype, threads = _READERS[POINTWISE]
-        return dtype(), threads()
-    return tuple([read() for read in _READERS[count]])
+    return tuple([read() for read in READERS[count]])
 
 
 def run_under(wanted: Settings, work: Callable[[], Result]) -> Result:

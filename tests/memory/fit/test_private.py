@@ -55,7 +55,8 @@ def test_storages():
     assert _private.storage_identity(x) != _private.storage_identity(x.clone())
     storage, address = x.untyped_storage(), x.data_ptr()
     _private.mark_untouched(x)
-    assert _private.is_untouched(x[1:])
+    assert _private.storage_address(x[1:]) == address and _private.is_untouched(x[1:])
+    assert _private.base_or_none(x[1:]) is x and _private.base_or_none(x) is None
     assert x.data_ptr() == address and not _private.is_untouched(x)
     assert not _private.is_only_holder(storage)
     del x

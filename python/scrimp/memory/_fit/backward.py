@@ -6,71 +6,39 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 from torch.autograd.graph import Node
 
 from scrimp import _planner, _torch_private
 from scrimp._planner import ABSENT, RAW, SWAPPED, Effort
+from scrimp._tape import Handle
 from scrimp._torch_private import recording as _private
-from scrimp.memory._fit.store import Buffer, ValueStore
+from scrimp.memory._fit.store import ValueStore
 from scrimp.memory._fit.tape import Tape, replaying
 from scrimp.memory._planning.budget import Limit, size_text
 from scrimp.memory._planning.report import refusal
 from scrimp.memory._planning.schedule import Planner, Remains, Schedule, StartState
 from scrimp.memory._profile.meter import can_count_memory
 from scrimp.memory._profile.nodes import reachable
-from scrimp.memory._saved.guards import Guard, View
+from scrimp.memory._saved.guards import Guard
 
 _TOLERANCE = 1.03
 # A node may ask for its tensors in another order than it saved them.
 _NEARBY_STAGES = 4
 
 
-class Handle(Guard):
-    """What autograd holds in place of a tensor that the forward made.
-
-    Like a saved tensor, it stands for a view of whatever its buffer holds in the end. Just before
-    its node runs it is lent that storage, so that the memory is freed when autograd lets go of it.
-    """
-
-    __slots__ = ("_fetch", "_is_used", "buffer", "position", "storage", "view")
-
-    def __init__(
-        self, tensor: Tensor, buffer: Buffer, position: int, fetch: Callable[["Handle"], Tensor]
-    ) -> None:
-        Guard.__init__(self, tensor)
-        self.buffer, self.position, self._fetch = buffer, position, fetch
-        self.view = View.of(tensor)
-        self.storage: UntypedStorage | None = None
-        self._is_used = False
-
-    def lend(self, storage: UntypedStorage | None) -> None:
-        self.storage, self._is_used = storage, False
-
-    def take_back_if_used(self) -> None:
-        if self._is_used:
-            self.lend(None)
-
-    def _tensor(self) -> Tensor:
-        tensor = self._fetch(self)
-        self._is_used = True
-        return tensor
-
-
 class Handles:
     """The handles of one step, by stage. The graph owns them, so these references are weak."""
 
     def __init__(self, planner: Planner, saved: Sequence[weakref.ref[Handle] | None]) -> None:
-        self._stages: list[list[weakref.ref[Handle]]] = [[] for _ in planner.trace.uses]
-        for reference, stage in zip(saved, planner.trace.save_stages, strict=True):
-            if reference is not None:
-                self._stages[stage].append(reference)
+        self._positions, self._saved = planner.saves_by_stage, saved
 
     def __getitem__(self, stage: int) -> list[Handle]:
-        return [handle for each in self._stages[stage] if (handle := each()) is not None]
+        saved = map(self._saved.__getitem__, self._positions[stage])
+        return [handle for each in saved if each and (handle := each()) is not None]
 
     def __iter__(self) -> Iterator[list[Handle]]:
-        return map(self.__getitem__, range(len(self._stages)))
+        return map(self.__getitem__, range(len(self._positions)))
 
 
 class _Executor:
@@ -97,7 +65,7 @@ class _Executor:
                 elif action == _planner.STAGE:
                     self._serve(target, is_wanted=stage - target <= _NEARBY_STAGES)
                 elif action == _planner.LOAD:
-                    self._expect(store.values[target].nbytes)
+                    self._expect(store.nbytes(target))
                     # What turned out not to be a mask was never packed, and may have been freed.
                     store.hold(target, tape.recover(target))
                     if self._schedule.forms[target] == SWAPPED:
@@ -123,25 +91,26 @@ class _Executor:
     def _replay(self, op: int, in_place: bool) -> None:
         tape, store = self._tape, self._store
         self._expect(self._schedule.op_bytes[op])
-        for index, storage in tape.replay(tape.ops[op], store.held, in_place=in_place).items():
+        for index, storage in tape.replay(tape.op(op), store.held, in_place=in_place).items():
             if index not in store.held:
                 store.hold(index, storage)
 
     def _serve(self, stage: int, is_wanted: bool) -> None:
         """A stage that this backward skips may run in another, and keeps what that will need."""
         for handle in self._handles[stage]:
-            index = handle.buffer.value
+            index = handle.value
             if handle.storage is None and (is_wanted or not self._tape.maker(index).is_pure):
                 handle.lend(self._store.held.get(index))
                 self._served.append(weakref.ref(handle))
 
     def _prefetch(self) -> None:
-        loads, values = self._schedule.swapped_loads, self._store.values
+        if not (loads := self._schedule.swapped_loads):
+            return
         self._prefetched = max(self._prefetched, self._loaded)
         room = self._schedule.window
-        room -= sum(values[index].nbytes for index in loads[self._loaded : self._prefetched])
+        room -= sum(map(self._store.nbytes, loads[self._loaded : self._prefetched]))
         while self._prefetched < len(loads):
-            room -= values[index := loads[self._prefetched]].nbytes
+            room -= self._store.nbytes(index := loads[self._prefetched])
             if room < 0:
                 return
             self._store.prefetch(index)
@@ -192,7 +161,7 @@ class Backward:
         if handle.storage is not None:
             return handle.storage
         with replaying():
-            return self._tape.recover(handle.buffer.value)
+            return self._tape.recover(handle.value)
 
     def prepare(self, stage: int) -> None:
         if self._executor is None or self._number != _torch_private.backward_number():
@@ -231,7 +200,7 @@ class Backward:
                 pinned.add(index)
                 store.hold(index, storage)
             else:
-                elsewhere += store.values[index].nbytes
+                elsewhere += store.nbytes(index)
         return StartState(self._new_gradients, frozenset(pinned), elsewhere)
 
     def _later(self, start: StartState) -> StartState:
@@ -248,7 +217,7 @@ class Backward:
             store.discard(index)
         tape.mark_lost()
         forms = list(map(store.form, range(len(store.values))))
-        wanted = ({h.buffer.value for h in stage if h.storage is None} for stage in self._handles)
+        wanted = ({h.value for h in stage if h.storage is None} for stage in self._handles)
         uses = [[i for i in w if forms[i] != ABSENT or tape.maker(i).is_replayable] for w in wanted]
         # What cannot be made again has to last for the next backward.
         lasting = {i for i in store.held if keeps_graph and not tape.maker(i).is_replayable}
@@ -389,9 +358,11 @@ class ProfilingBackward(Backward):
             self._make_room(trace.used_bytes(traced.stage) + needed, budget * 3 // 4)
             handles = self._handles[traced.stage]
             for handle in handles:
-                index = handle.buffer.value
-                nbytes = store.values[index].nbytes
-                handle.lend(store.held.get(index) or handle.buffer() or _zeros(nbytes, device))
+                index = handle.value
+                nbytes = store.nbytes(index)
+                handle.lend(
+                    store.held.get(index) or handle.buffer.storage() or _zeros(nbytes, device)
+                )
             if all(handle.storage for handle in handles):
                 costs.rehearse(node, traced)
             for handle in handles:

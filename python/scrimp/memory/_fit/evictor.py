@@ -35,7 +35,7 @@ class Evictor:
             rest, polled = shared[few:-few], shared[:few] + shared[-few:]
         for index in polled:
             if self._store.is_ours_alone(index):
-                self._store.note_released(index, len(self._tape.ops) - 1)
+                self._store.note_released(index, self._tape.op_count - 1)
                 self._queue.offer(index)
             elif index in self._store.held:
                 rest.append(index)
@@ -54,7 +54,7 @@ class Evictor:
                 if store.form(index) > RAW:
                     store.discard(index)
                 elif store.evict(index, form):
-                    self.given_up += store.values[index].nbytes
+                    self.given_up += store.nbytes(index)
                 store.settle(window)
                 store.sweep()
             elif has_polled:
@@ -65,14 +65,14 @@ class Evictor:
 
     def _value(self, index: int) -> tuple[int, int, int, bool, bool, bool, dict[int, int]]:
         store, op = self._store, self._tape.maker(index)
-        nbytes, is_stored = store.values[index].nbytes, store.form(index) > RAW
+        nbytes, is_stored = store.nbytes(index), store.form(index) > RAW
         freed = store.stored_size(index) if is_stored else nbytes * store.is_ours_alone(index)
-        is_read = index in self._tape.read
+        is_read = self._tape.is_read(index)
         return op.index, nbytes, freed, is_stored, op.is_replayable, is_read, store.sizes(index)
 
     def _op(self, index: int) -> tuple[float, int, list[int], list[int]]:
-        store, op = self._store, self._tape.ops[index]
+        store, op = self._store, self._tape.op(index)
         seconds = self._ops[index].seconds if index < len(self._ops) else 0.0
-        nbytes = sum(store.values[i].nbytes for i in (*op.inputs, *dict(op.outputs)))
-        needs = [store.values[i].op for i in op.inputs if not store.is_exact(i)]
+        nbytes = sum(store.nbytes(i) for i in (*op.inputs, *dict(op.outputs)))
+        needs = [self._tape.maker(i).index for i in op.inputs if not store.is_exact(i)]
         return seconds, nbytes, op.inputs, needs

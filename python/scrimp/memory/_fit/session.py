@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from scrimp import _torch_private
+from scrimp._tape import Handle
 from scrimp._torch_private import recording as _private
 from scrimp.memory._fit.models import refuse_tracing, tensors_in
 from scrimp.memory._profile.ops import KNOWN, Traits, traits_of
@@ -41,7 +42,7 @@ class Listener(Protocol):
     def see_view(self, tensor: Tensor, *, is_returned: bool) -> None: ...
     def see_alias(self, tensor: Tensor) -> None: ...
     def stop_watching(self, tensor: Tensor) -> None: ...
-    def pack(self, tensor: Tensor, judge: Any) -> Kept: ...
+    def pack(self, tensor: Tensor, judge: Any) -> Kept | Handle: ...
     def finish(self, outputs: Sequence[Tensor]) -> None: ...
     def abandon(self) -> None: ...
 
@@ -183,7 +184,7 @@ class Recorder(SavedTensorHooks):
         """Gives up a step that has not finished, and takes the hooks off for good."""
         self._undo.run()
 
-    def pack(self, tensor: Tensor) -> Kept:
+    def pack(self, tensor: Tensor) -> Kept | Handle:
         if torch.compiler.is_compiling():
             refuse_tracing(_CALLED)
         if _SYS.get("last_value") is not self._last_error:

@@ -1,16 +1,17 @@
 """One taped step. Its forward follows a schedule while it matches the trace, and profiles after."""
 
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from scrimp import _tape
+from scrimp._tape import WRITTEN, Handle, Op
 from scrimp._torch_private import recording as _private
 from scrimp.memory._fit.backward import (
     Backward,
-    Handle,
     Handles,
     ProfilingBackward,
     ScheduledBackward,
@@ -18,186 +19,76 @@ from scrimp.memory._fit.backward import (
 )
 from scrimp.memory._fit.evictor import Evictor
 from scrimp.memory._fit.session import foreign_pack_hook
-from scrimp.memory._fit.tape import WRITTEN, Op, Tape, replaying
+from scrimp.memory._fit.tape import Tape, replaying
 from scrimp.memory._planning.budget import Limit
 from scrimp.memory._planning.schedule import Planner, Schedule
 from scrimp.memory._profile.nodes import Save, reachable, survey
 from scrimp.memory._profile.ops import Traits
-from scrimp.memory._profile.trace import OpCost, SaveKey, Trace, TracedOp
-from scrimp.memory._saved.guards import Kept
+from scrimp.memory._profile.trace import OpCost, Trace, TracedOp
 from scrimp.memory._saved.packing import Tolerance
 from scrimp.memory._saved.undo import Undo
 from scrimp.memory._saved.weights import follow_modules
 
 # The rest is for what a first run adds: the tape, libraries' caches, and guesses that fall short.
 _USABLE = 0.88
-_FEW_ELEMENTS = 256
 
 Remember = Callable[[Planner], None]
 """Takes the trace that a step has made."""
 Judge = Callable[[Tensor], Tolerance]
 
 
-class Step:
-    """Hands each op and saved tensor to its forward, and each unpacking to its backward.
+class Step(_tape.Step):
+    """Takes each op and saved tensor of a forward, and hands each unpacking to its backward.
 
-    It owns the list of what autograd has saved. Calls come in this order: `run` and `pack` as the
-    program goes, then `finish` or `abandon`, then `fetch` from the handles. Only those keep it
-    alive, so its memory goes when the graph does.
+    Its base, in csrc/bindings/tape/step.h, follows a schedule, or else calls a `ProfilingForward`.
+    Calls come in this order: `run` and `pack` as the program goes, then `finish` or `abandon`,
+    then `fetch` from the handles. Only those keep it alive, so its memory goes when the graph does.
     """
 
     def __init__(self, forward: "ScheduledForward | ProfilingForward") -> None:
-        self._forward, self._tape, self._store = forward, forward.tape, forward.tape.store
+        super().__init__(forward.tape)
+        self._forward, self._tape = forward, forward.tape
         self._backward: Backward | None = None
-        self.keys: list[SaveKey] = []
-        self.saves: list[tuple[int, int]] = []
-        """For each saved tensor, the sequence number of the node that saves it, and its bytes."""
-        self.handles: list[weakref.ref[Handle] | None] = []
-
-    @property
-    def has_saved(self) -> bool:
-        return bool(self.keys)
-
-    def run(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._tape.aliased:
-            self._tape.check_aliases()
-        self._forward.before_op()
-        op = self._tape.begin(traits, args, kwargs)
-        if not self._forward.expects_op(op):
-            self._diverge()
-        result = self._forward.run(op, traits, args, kwargs)
-        if not self._forward.expects_memory(op):
-            self._diverge()
-        return result
-
-    def see_view(self, tensor: Tensor, *, is_returned: bool) -> None:
-        """Of a tensor that a custom function is returning as it got it, or has returned."""
-        if (buffer := self._store.buffer_of(tensor)) is None or buffer.is_watched:
-            return
-        if is_returned:
-            buffer.note_returned()
-        elif buffer.was_bypassed(tensor, tensor.untyped_storage()):
-            self._tape.note_unseen_write(tensor, buffer)
-
-    def see_alias(self, tensor: Tensor) -> None:
-        """Of a tensor that the program may be about to hand to another library."""
-        if (buffer := self._store.buffer_of(tensor)) is not None:
-            self._tape.note_alias(tensor, buffer)
-
-    def stop_watching(self, tensor: Tensor) -> None:
-        """Takes the copy-on-write mark off it, and notes any write that the mark has caught."""
-        buffer = self._store.buffer_of(tensor)
-        if buffer is not None and buffer.was_bypassed(tensor, tensor.untyped_storage()):
-            self._tape.note_unseen_write(tensor, buffer)
-
-    def pack(self, tensor: Tensor, judge: Judge | None) -> Kept:
-        if _private.is_transform_wrapper(tensor):
-            return Kept(tensor)
-        if self._tape.aliased:
-            self._tape.check_aliases()
-        if (buffer := self._store.buffer_of(tensor)) is not None:
-            if buffer.was_bypassed(tensor, tensor.untyped_storage()):
-                self._tape.note_unseen_write(tensor, buffer)
-            self._store.mark_saved(buffer)
-        count, position = tensor.numel(), len(self.keys)
-        key = len(self._tape.ops), -1 if buffer is None else buffer.value, count
-        if not self._forward.expects_save(position, key):
-            self._diverge()
-        handle = None
-        if buffer is not None:
-            self._forward.save(buffer.value, tensor, judge)
-            handle = Handle(tensor, buffer, position, self._fetch)
-        self.keys.append(key)
-        self.saves.append((_private.next_sequence_number() - 1, count * tensor.itemsize))
-        self.handles.append(weakref.ref(handle) if handle else None)
-        if handle is not None:
-            return handle
-        if type(tensor) is not Tensor:
-            return Kept(tensor)
-        with _private.without_dispatch_modes():  # The tape need not see a weight's view detached.
-            return Kept(tensor)
+        if isinstance(forward, ScheduledForward):
+            has_heap = self._tape.context.heap is not None
+            self.follow(forward.schedule.script, self._tape.ceiling.before if has_heap else None)
+        else:
+            self.profile(forward)
 
     def abandon(self) -> None:
         self._forward.close()
-        for buffer in list(self._store.buffers.values()):
-            buffer.unwatch()
+        self._tape.store.unwatch_all()
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
-        self._tape.check_aliases()
-        if not self._forward.expects_end(len(self.keys)):
-            self._diverge()
+        self.require_whole_script()
         self.abandon()
         self._backward = self._forward.finish(self, outputs)
         self._backward.get_ready()
 
-    def _fetch(self, handle: Handle) -> Tensor:
+    def fetch(self, handle: Handle) -> Tensor:
+        """For a handle that has been lent nothing."""
         if self._backward is None:
-            return self._diverge().hand_back(handle)
-        return handle.view.over(self._backward.storage_for(handle))
+            return self.diverge().hand_back(handle)
+        return handle.over(self._backward.storage_for(handle))
 
-    def _diverge(self) -> "ProfilingForward":
+    def convert(self, index: int) -> None:
+        """Stores a value that the program has just let go of, as the schedule says."""
+        assert isinstance(self._forward, ScheduledForward)
+        convert(self._tape.store, self._forward.schedule, [index])
+
+    def diverge(self) -> "ProfilingForward":
         self._forward = forward = self._forward.profiling()
+        self.profile(forward)
         return forward
 
 
 class ScheduledForward:
-    """Holds and stores what a schedule says. Its `expects_` methods tell if the trace still fits.
-
-    It fits a step with the same ops whose tensors are no larger, but for a few bytes in all. It
-    owns that count, and the list of values that have yet to be stored.
-    """
+    """A forward that has a schedule, and what it needs to go on without one."""
 
     def __init__(self, schedule: Schedule, limit: Limit, remember: Remember) -> None:
-        self._schedule, self._trace = schedule, schedule.planner.trace
+        self.schedule, self._trace = schedule, schedule.planner.trace
         self._limit, self._remember = limit, remember
         self.tape = Tape(schedule.planner.context, schedule.budget, self._trace.roundings)
-        self.tape.expect_needed(schedule.needed)
-        self._store, self._conversions = self.tape.store, deque(schedule.conversions)
-        self._spare_bytes = schedule.budget >> 7
-
-    def expects_op(self, op: Op) -> bool:
-        """Much larger operands are caught here, before there are results to make room for."""
-        if op.index >= len(self._trace.ops):
-            return False
-        traced = self._trace.ops[op.index]
-        return op.key == traced.key and op.elements <= traced.elements * 9 // 8 + _FEW_ELEMENTS
-
-    def expects_memory(self, op: Op) -> bool:
-        """The program may hold more than it did, or a compressed value may have grown."""
-        store, schedule = self._store, self._schedule
-        expected = self._trace.values
-        for index, _ in op.outputs:
-            if index >= len(expected) or (traced := expected[index]).op != op.index:
-                return False
-            if (excess := store.values[index].nbytes - traced.nbytes) > 0:
-                self._spare_bytes -= excess
-        live = store.live_bytes - store.copied_state + store.stored_bytes
-        excess = live - schedule.forward_live[op.index]
-        return self._spare_bytes >= 0 and excess <= schedule.budget >> 6
-
-    def expects_save(self, position: int, key: SaveKey) -> bool:
-        return position < len(self._trace.saves) and key[:2] == self._trace.saves[position][:2]
-
-    def expects_end(self, saves: int) -> bool:
-        trace, counts = self._trace, (len(self.tape.ops), len(self._store.values), saves)
-        return counts == (len(trace.ops), len(trace.values), len(trace.saves))
-
-    def before_op(self) -> None:
-        while self._conversions and self._conversions[0][0] < len(self.tape.ops):
-            convert(self._store, self._schedule, [self._conversions.popleft()[1]])
-
-    def run(self, op: Op, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.tape.ceiling.before(self._schedule.op_bytes[op.index], self._schedule.budget)
-        result = traits.call(*args, **kwargs)
-        self.tape.end(op, args, kwargs, result)
-        for index, _ in op.outputs:
-            if index in self._schedule.needed:
-                self._store.hold(index)
-        return result
-
-    def save(self, index: int, tensor: Tensor, judge: Judge | None) -> None:
-        if index in self._schedule.planner.overwritten:
-            self._store.hold(index)  # The schedule counts on a write that may not come.
 
     def profiling(self) -> "ProfilingForward":
         return ProfilingForward(self.tape, self._limit, self._remember, self._trace)
@@ -206,8 +97,8 @@ class ScheduledForward:
         """It has nothing to remove."""
 
     def finish(self, step: Step, outputs: Sequence[Tensor]) -> Backward:
-        handles = Handles(self._schedule.planner, step.handles)
-        return ScheduledBackward(self.tape, self._schedule, handles, self._limit)
+        handles = Handles(self.schedule.planner, step.handles)
+        return ScheduledBackward(self.tape, self.schedule, handles, self._limit)
 
 
 class ProfilingForward:
@@ -257,30 +148,24 @@ class ProfilingForward:
 
     def _take_over(self, trace: Trace) -> int:
         """Holds what is still there and may be needed. Returns the saved bytes that are gone."""
-        tape, store, now = self.tape, self._store, len(self.tape.ops) - 1
+        tape, store, now = self.tape, self._store, self.tape.op_count - 1
         for op, traced in zip(tape.ops, trace.ops, strict=False):
             if op.key != traced.key:
                 break
             self._ops.append(traced._replace(elements=op.elements))
             self._has_own_costs &= op.elements == traced.elements
-        tape.expect_needed(None)
         store.forget_later_roundings()
-        for buffer in list(store.buffers.values()):
+        for buffer in store.buffers():
             is_wanted = buffer.is_saved or not tape.maker(buffer.value).is_replayable
-            if is_wanted and (storage := buffer()) is not None:
+            if is_wanted and (storage := buffer.storage()) is not None:
                 store.hold(buffer.value, storage)
         tape.mark_lost()
         for index in store.held:
             if index < len(trace.values) and store.is_ours_alone(index):
-                released = max(store.values[index].op, trace.released[index] or now)
+                released = max(tape.maker(index).index, trace.released[index] or now)
                 store.note_released(index, min(now, released))
         saved = {index for _, index, _ in trace.saves if 0 <= index < len(store.values)}
         return sum(store.values[index].nbytes for index in saved - store.held.keys())
-
-    def _expects_anything(self, *_: object) -> bool:
-        return True
-
-    expects_op = expects_memory = expects_save = expects_end = _expects_anything
 
     def before_op(self) -> None:
         self._evictor.poll()
@@ -300,9 +185,9 @@ class ProfilingForward:
         top = store.live_bytes + cost.output_bytes + cost.scratch * cost.is_measured
         self._peak = max(self._peak, top + store.stored_bytes)
         self._unplanned_peak = max(self._unplanned_peak, top + self._evictor.given_up)
-        tape.end(op, args, kwargs, result)
+        tape.end(op, args, result)
         for index, position in op.outputs:
-            if position == WRITTEN and store.homes[index].is_saved:
+            if position == WRITTEN and store.home(index).is_saved:
                 self._hold(index)
         return result
 
@@ -313,12 +198,12 @@ class ProfilingForward:
 
     def hand_back(self, handle: Handle) -> Tensor:
         """For a backward inside the forward, whose ops are recorded like any others."""
-        self._is_repeatable, index = False, handle.buffer.value
+        self._is_repeatable, index = False, handle.value
         with _private.without_dispatch_modes(), replaying():
-            if (storage := self._store.homes[index]()) is None:
-                self._make_room(2 * self._store.values[index].nbytes)
+            if (storage := self._store.home(index).storage()) is None:
+                self._make_room(2 * self._store.nbytes(index))
                 storage = self.tape.recover(index)
-            tensor = handle.view.over(storage)
+            tensor = handle.over(storage)
         self._store.hand_back(index, tensor, self.tape.ops[-1].sequence)
         self._hold(index)
         return tensor
@@ -331,15 +216,16 @@ class ProfilingForward:
         self._latest_hook = None
 
     def finish(self, step: Step, outputs: Sequence[Tensor]) -> Backward:
-        tape, store, end = self.tape, self._store, len(self.tape.ops)
+        tape, store, end = self.tape, self._store, self.tape.op_count
         self._evictor.poll(everything=True)
         self._note_unseen_ops(end)
-        survivors = (buffer.tensor() for buffer in list(store.buffers.values()))
+        survivors = (buffer.tensor() for buffer in store.buffers())
         outputs = [*outputs, *(tensor for tensor in survivors if tensor is not None)]
         nodes = reachable((output.grad_fn for output in outputs), self._first_sequence)
+        saved = step.saves()
         saves = [
-            Save(*save, handle.buffer.value if (handle := reference and reference()) else -1)
-            for save, reference in zip(step.saves, step.handles, strict=True)
+            Save(*save[1:], handle.value if (handle := reference and reference()) else -1)
+            for save, reference in zip(saved, step.handles, strict=True)
         ]
         origins: dict[int, list[tuple[int, OpCost]]] = defaultdict(list)
         for op, traced in zip(tape.ops, self._ops, strict=True):
@@ -348,9 +234,9 @@ class ProfilingForward:
         trace = Trace(
             tuple(self._ops),
             tuple(store.values),
-            tuple(store.released.get(index, end - 1) for index in range(len(store.values))),
+            tuple(store.releases()),
             dict(store.roundings),
-            tuple(step.keys),
+            tuple(key for key, _, _ in saved),
             store.copied_state,
             self._has_own_costs and all(op.cost.is_measured for op in self._ops if op.cost),
             self._is_repeatable,
@@ -379,7 +265,7 @@ class ProfilingForward:
 
     def _note_unseen_ops(self, count: int) -> None:
         """The tape adds an op wherever it finds that some kernel has bypassed it."""
-        for op in self.tape.ops[len(self._ops) : count]:
+        for op in map(self.tape.op, range(len(self._ops), count)):
             self._ops.append(TracedOp(op.key, 0, op.inputs, False, None, self._modules.current, 0))
             self._evictor.watch(op.outputs[0][0])
 

@@ -11,6 +11,7 @@ import torch
 
 from scrimp import _cuda
 from scrimp._planner import RAW, Effort, Problem
+from scrimp._tape import Script
 from scrimp.memory._planning.budget import Limit
 from scrimp.memory._planning.compact import packed_rows
 from scrimp.memory._planning.forms import Forms
@@ -93,6 +94,11 @@ class Schedule:
         return self.peak <= self.budget
 
     @cached_property
+    def script(self) -> Script:
+        """All that a forward needs of it, for the native tape."""
+        return Script(self)
+
+    @cached_property
     def needed(self) -> frozenset[int]:
         """The values that the forward has to leave in some form."""
         return frozenset(index for index, form in enumerate(self.forms) if form >= RAW)
@@ -146,6 +152,14 @@ class Planner:
         self._pinned = frozenset[int]().union(*(other._pinned for other in others))
         self._non_masks = set[int]().union(*(other._non_masks for other in others))
         self._held_elsewhere = mix([other._held_elsewhere for other in others])
+
+    @cached_property
+    def saves_by_stage(self) -> Sequence[Sequence[int]]:
+        """For each stage, the positions of the saved tensors that it reads."""
+        positions: list[list[int]] = [[] for _ in self.trace.uses]
+        for position, stage in enumerate(self.trace.save_stages):
+            positions[stage].append(position)
+        return tuple(map(tuple, positions))
 
     def leaves(self) -> list[torch.Tensor | None]:
         """For each sink, its leaf, if it has one that is alive."""

@@ -11,9 +11,10 @@ from torch import Tensor
 from scrimp import _cuda, _torch_private
 from scrimp._layout import element_span
 from scrimp._swap.tensor import is_offloaded
+from scrimp._tape import has_storage
 from scrimp._torch_private import recording as _private
 from scrimp.memory._profile.meter import Meter, can_count_memory, measured
-from scrimp.memory._profile.ops import Traits, has_storage, tensors_of
+from scrimp.memory._profile.ops import Traits, tensors_of
 from scrimp.memory._profile.trace import Gradient, NodeCost, OpCost, TracedNode
 
 _MOST_REMEMBERED = 8192

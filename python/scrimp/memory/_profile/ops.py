@@ -41,8 +41,6 @@ _BLANKS = _names(
 )
 _MASK_MAKERS = _names("bernoulli")
 _MASK_KEEPERS = _names("div mul _to_copy clone")
-# `has_storage` runs for every operand, and a name in `torch` takes longer to look up.
-_PLAIN_TYPES, _STRIDED = (Tensor, torch.nn.Parameter), torch.strided
 
 
 class Traits:
@@ -109,19 +107,6 @@ KNOWN: dict[int, Traits] = {}
 
 def traits_of(func: Any) -> Traits:
     return KNOWN.setdefault(id(func), Traits(func))
-
-
-def has_storage(tensor: Tensor) -> bool:
-    """Whether a storage, a dtype and a geometry say all there is to say about it."""
-    if type(tensor) not in _PLAIN_TYPES and _private.has_python_dispatch(tensor):
-        return False
-    return tensor.layout is _STRIDED and not (
-        tensor.is_nested
-        or tensor.is_quantized
-        or tensor.is_conj()
-        or tensor.is_neg()
-        or _private.is_efficient_zero(tensor)
-    )
 
 
 def flat_results(result: Any) -> Iterator[Any]:

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from scrimp import _cuda, _torch_private
 from scrimp._layout import element_span, flattened, is_dense
 from scrimp._swap.port import Place, as_place
+from scrimp._tape import is_too_wide
 from scrimp._torch_private import recording as _private
 from scrimp._torch_private import settings
-from scrimp.memory._saved.checksum import Checksum, is_too_wide
+from scrimp.memory._saved.checksum import Checksum
 from scrimp.memory._saved.guards import Guard, is_storable
 from scrimp.memory._saved.offload import Offloading
 from scrimp.memory._saved.transforms import TransformWatch
@@ -284,7 +285,9 @@ def _watch_saving(undo: Undo, after_each: Callable[[list[Tensor]], None]) -> lis
 def _checksum_in_place(tensor: Tensor) -> Checksum:
     elements, size = element_span(tensor), tensor.itemsize
     span = range(elements.start * size, elements.stop * size)
-    is_sampled = isinstance(_torch_private.base(tensor), nn.Parameter) or is_too_wide(span, tensor)
+    is_sampled = isinstance(_torch_private.base(tensor), nn.Parameter) or is_too_wide(
+        len(span), tensor.nbytes
+    )
     return Checksum(tensor.untyped_storage(), span, is_sampled=is_sampled)
 
 

@@ -1,25 +1,19 @@
 """Notices writes that no version counter shows: through `.data`, NumPy or a raw pointer."""
 
-import ctypes
-import zlib
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from scrimp import _cuda, _torch_private
+from scrimp import _cuda, _tape, _torch_private
 from scrimp._torch_private import recording as _private
 from scrimp.memory._saved.guards import View
 
-# Memory is summed by columns, in rows of a prime number of words, so that moved elements show too.
+# A GPU's memory is summed by columns. A row has a prime number of words, so moved elements show.
 _COLUMNS = 509
 _ROW_BYTES = 8 * _COLUMNS
-# A CRC is slower for each byte, and quicker to start.
-_LARGEST_FOR_CRC = 1 << 15
-_Stretch = ctypes.c_char * _LARGEST_FOR_CRC
-_SAMPLED_ROWS, _LARGEST_READ_WHOLE = 256, 1 << 24
-_HOST = torch.device("cpu")
+_SAMPLED_ROWS = 256
 
 
 class Checksum:
@@ -46,11 +40,14 @@ class Checksum:
 
     def _of(self, storage: UntypedStorage) -> Tensor | int:
         span, device = self._span, storage.device
-        is_on_host = device == _HOST and not _cuda.is_gpu(device)
-        if is_on_host and 0 < len(span) <= _LARGEST_FOR_CRC:
-            return _crc(storage.data_ptr() + span.start, len(span))
         if not span or device.type == "meta":
             return 0
+        if span.stop > storage.nbytes():
+            return -1  # It has been cut short, which no sum would be equal to.
+        if device.type == "cpu" and not _cuda.is_gpu(device):
+            with _private.without_dispatch_modes():
+                address = _private.storage_address(View(torch.uint8, (0,), (1,), 0).over(storage))
+            return _tape.checksum(address + span.start, len(span), self._is_sampled)
         first = -(-span.start // 8)
         rows = max(0, span.stop - 8 * first) // _ROW_BYTES
         step = max(1, -(-rows // _SAMPLED_ROWS)) if self._is_sampled else 1
@@ -58,20 +55,9 @@ class Checksum:
         head_stop = min(8 * first, span.stop)
         edges = range(span.start, head_stop), range(head_stop + rows * _ROW_BYTES, span.stop)
         with _private.without_dispatch_modes():
-            sums = View((0, *body)).over(storage).sum(0).view(torch.uint8)
-            parts = (View((0, torch.uint8, (len(e),), (1,), e.start)) for e in edges if e)
-            sums = torch.cat([sums, *(part.over(storage) for part in parts)])
-        return _crc(sums.data_ptr(), sums.numel()) if is_on_host else sums
-
-
-def is_too_wide(span: range, tensor: Tensor) -> bool:
-    """Whether reading the whole span would cost far more than an op that uses the tensor."""
-    return len(span) > min(4 * tensor.nbytes, _LARGEST_READ_WHOLE)
-
-
-def _crc(address: int, nbytes: int) -> int:
-    """Of `_LARGEST_FOR_CRC` bytes at most, which are read where they lie."""
-    return zlib.crc32(memoryview(_Stretch.from_address(address))[:nbytes])
+            sums = View(*body).over(storage).sum(0).view(torch.uint8)
+            parts = (View(torch.uint8, (len(e),), (1,), e.start) for e in edges if e)
+            return torch.cat([sums, *(part.over(storage) for part in parts)])
 
 
 def _require_equal(old: Tensor | int, new: Tensor | int, error: Callable[[], Exception]) -> None:

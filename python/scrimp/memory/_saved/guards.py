@@ -4,8 +4,8 @@ With hooks on, autograd no longer checks that a saved tensor is unchanged, so ea
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,29 +18,43 @@ from scrimp._torch_private.recording import (
     without_dispatch_modes,
 )
 
-_NOTHING = torch.empty(0)
+NOTHING = torch.empty(0)
 
 
-class View(tuple[int, torch.dtype, Any, Any, Any]):
-    """A tensor without its memory: an index, a dtype, a shape, strides and an offset.
+class View(NamedTuple):
+    """A tensor without its memory."""
 
-    A tape names the storage by the index. That is a value's, or the complement of an `External`'s.
-    """
-
-    __slots__ = ()
+    dtype: torch.dtype
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
 
     @staticmethod
     def of(tensor: Tensor) -> "View":
-        return View((0, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def over(self, storage: UntypedStorage) -> Tensor:
-        _, dtype, shape, strides, offset = self
-        return _blank(dtype, storage.device).new().set_(storage, offset, shape, strides)
+        tensor: Any = blank(self.dtype, storage.device)
+        view: Tensor = tensor.set_(storage, self.offset, self.shape, self.strides)
+        return view
+
+
+def blank(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new tensor with no elements. This is quicker than `torch.empty`."""
+    return _prototype(dtype, device).new()
 
 
 @functools.cache
-def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
+def _prototype(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
+
+
+def changed_saved(shape: Sequence[int], now: int, expected: int) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of shape {tuple(shape)} is at version {now}; expected version "
+        f"{expected} instead. Change a clone of it"
+    )
 
 
 class Kept:
@@ -58,12 +72,7 @@ class Kept:
 
     def unpack(self) -> Tensor:
         if self.is_changed():
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(self._saved_shape())} is at version "
-                f"{version(self._alias)}; expected version {self._version} instead. "
-                "Change a clone of it"
-            )
+            raise changed_saved(self._saved_shape(), version(self._alias), self._version)
         return self._tensor()
 
     def _tensor(self) -> Tensor:
@@ -81,7 +90,7 @@ class Guard(Kept):
     def __init__(self, tensor: Tensor) -> None:
         with without_dispatch_modes():
             self._alias = tensor.detach()
-            self._alias.data = _NOTHING
+            self._alias.data = NOTHING
         self._version, self._shape = version(tensor), tensor.shape
 
     def _saved_shape(self) -> torch.Size:

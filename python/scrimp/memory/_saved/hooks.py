@@ -5,17 +5,20 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from scrimp._torch_private import recording as _private
-from scrimp.memory._saved.guards import Kept
 from scrimp.memory._saved.transforms import TransformWatch
 from scrimp.memory._saved.undo import Undo
 
 # It has no Python frame of its own, since it runs for every saved tensor.
 _unpack = operator.methodcaller("unpack")
+
+
+class Saved(Protocol):
+    def unpack(self) -> torch.Tensor: ...
 
 
 class SavedTensorHooks(AbstractContextManager[None]):
@@ -27,7 +30,7 @@ class SavedTensorHooks(AbstractContextManager[None]):
     def __init__(self) -> None:
         self._entered: dict[int, list[Undo]] = {}
 
-    def pack(self, tensor: torch.Tensor) -> Kept:
+    def pack(self, tensor: torch.Tensor) -> Saved:
         raise NotImplementedError
 
     def prepare(self, undo: Undo, transforms: TransformWatch) -> None:
