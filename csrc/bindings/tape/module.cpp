@@ -31,6 +31,7 @@ void bind_values(py::module_& module) {
       .def_readwrite("stored_bytes", &Values::stored_bytes)
       .def_readonly("copied_state", &Values::copied_state)
       .def_property_readonly("values", &Values::records)
+      .def_property_readonly("count", &Values::size)
       .def("nbytes", [](const Values& self, int index) { return self.values.at(index).nbytes; })
       .def("home", [](const Values& self, int index) { return self.homes.at(index); })
       .def("releases",

@@ -282,6 +282,7 @@ class Tape {
     const auto op = std::make_shared<Op>();
     op->sequence = next_sequence_number();
     op->inputs = {buffer->value};
+    op->key.operands = {{buffer->value, store.values[buffer->value].dtype.ptr()}};
     append(op);
     overwrite(buffer, *op, {});
     put(impure_, buffer->value);

@@ -80,11 +80,56 @@ class FsdpParameter:
     """With the padding that makes all shards alike."""
 
 
-def fsdp_units(module: Any) -> list[tuple[Any, list[FsdpParameter]]]:
-    """Each mesh that an FSDP module reduces over, with the parameters in its buffer's order."""
+def _fsdp_groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     # Older versions of torch have one group at most.
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return list(groups)
+
+
+class FsdpGroup:
+    """Parameters that FSDP gathers, reduces and frees together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, policy = group, group.mp_policy
+        self.identity, ranks = id(group), getattr(group.mesh_info, "shard_mesh_size", 1)
+        self.weight_bytes = self.gradient_bytes = self.reduced_bytes = self.shard_bytes = 0
+        """Of the gathered weights, their gradients, those as they are reduced, and one shard's."""
+        for each in group.fsdp_params:
+            shard, param = each.padded_sharded_param_size.numel(), each.sharded_param
+            size = (policy.param_dtype or param.dtype).itemsize
+            self.weight_bytes += ranks * shard * size
+            if param.requires_grad:
+                reduced = policy.reduce_dtype.itemsize if policy.reduce_dtype else size
+                self.gradient_bytes += ranks * shard * size
+                self.reduced_bytes += ranks * shard * reduced
+                self.shard_bytes += shard * param.itemsize * (not each.offload_to_cpu)
+
+    @staticmethod
+    def all_of(module: nn.Module) -> list["FsdpGroup"]:
+        return list(map(FsdpGroup, _fsdp_groups(module)))
+
+    @property
+    def stays_gathered(self) -> bool:
+        """Whether its weights are whole from its forward to its backward, or after that."""
+        return not (self._group._reshard_after_forward and self._group.reshard_after_backward)
+
+    @property
+    def reduces(self) -> bool:
+        """False after `set_requires_gradient_sync(False)`, when whole gradients are kept."""
+        return bool(self._group.reduce_grads)
+
+    def shards(self) -> list[Tensor]:
+        return [each.sharded_param for each in self._group.fsdp_params]
+
+    def gathered(self) -> list[Tensor]:
+        """The parameters that the forward sees. They exist from the first forward on."""
+        params = (getattr(each, "_unsharded_param", None) for each in self._group.fsdp_params)
+        return [param for param in params if param is not None]
+
+
+def fsdp_units(module: Any) -> list[tuple[Any, list[FsdpParameter]]]:
+    """Each mesh that an FSDP module reduces over, with the parameters in its buffer's order."""
     return [
         (
             group.mesh_info.mesh,
@@ -100,5 +145,5 @@ def fsdp_units(module: Any) -> list[tuple[Any, list[FsdpParameter]]]:
                 for p in group.fsdp_params
             ],
         )
-        for group in groups
+        for group in _fsdp_groups(module)
     ]

@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
@@ -38,17 +37,3 @@ def _with_and_without_a_budget(_, wrapping):
 @pytest.mark.parametrize("wrapping", ["ddp", "sharded", "overlap"])
 def test_replicas_train_to_the_same_bits(wrapping):
     on_ranks(_with_and_without_a_budget, 2, wrapping)
-
-
-def _under_fsdp(_):
-    sharded, late = fully_shard(zoo.chain(2).model), zoo.chain(2)
-    with pytest.raises(RuntimeError, match="cannot work under FSDP"):
-        memory.fit(sharded, "50%")
-    memory.fit(late.model, "50%")
-    fully_shard(late.model)
-    with pytest.raises(RuntimeError, match="cannot work under FSDP"):
-        late.step()
-
-
-def test_fsdp_is_refused():
-    on_ranks(_under_fsdp, 2)

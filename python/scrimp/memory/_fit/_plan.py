@@ -38,6 +38,7 @@ from scrimp.memory._planning import report
 from scrimp.memory._planning.budget import Limit, free_memory, parse_budget
 from scrimp.memory._planning.cache import Cache, CacheEntry, Signature
 from scrimp.memory._planning.forms import Forms
+from scrimp.memory._planning.fsdp import Units
 from scrimp.memory._planning.gradients import GradientHooks
 from scrimp.memory._planning.lending import Lender
 from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
@@ -302,8 +303,10 @@ class Plan:
         names = {id(module): name for name, module in model.named_modules()}
         params, hooks = self._params, self._gradient_hooks
         heap = self._heap if CAN_TRIM and not _cuda.is_gpu(device) else None
-        sizes = models.travelling_bytes(params), models.new_gradient_bytes(params, hooks)
-        self._context = Context(device, costs, self._forms, hooks, heap, names, *sizes)
+        hooks.units = units = Units(model, _cuda.is_gpu(device))
+        reserve = models.travelling_bytes(params) + units.reserve
+        sizes = reserve, models.new_gradient_bytes(params, hooks)
+        self._context = Context(device, costs, self._forms, hooks, heap, names, units, *sizes)
         return self._context
 
 

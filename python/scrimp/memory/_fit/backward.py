@@ -90,8 +90,14 @@ class _Executor:
 
     def _replay(self, op: int, in_place: bool) -> None:
         tape, store = self._tape, self._store
+        recorded = tape.op(op)
+        # A stage that this backward skips may belong to a unit that FSDP has freed again.
+        if tape.context.units and (
+            tape.reads_freed_memory(recorded) or not store.held.keys() >= {*recorded.inputs}
+        ):
+            return
         self._expect(self._schedule.op_bytes[op])
-        for index, storage in tape.replay(tape.op(op), store.held, in_place=in_place).items():
+        for index, storage in tape.replay(recorded, store.held, in_place=in_place).items():
             if index not in store.held:
                 store.hold(index, storage)
 
@@ -346,7 +352,8 @@ class ProfilingBackward(Backward):
         """Measures the nodes whose guesses matter, on zeros where their tensors are gone."""
         planner, store = self._planner, self._store
         trace, device, costs = planner.trace, planner.context.device, planner.context.costs
-        for traced in trace.nodes if can_count_memory(device) else ():
+        # Under FSDP a node would find its weights freed.
+        for traced in trace.nodes if can_count_memory(device) and not planner.context.units else ():
             node, cost = nodes.get(traced.sequence), traced.cost
             if not (node and cost) or cost.is_measured or costs.uncertainty(traced) <= budget // 64:
                 continue

@@ -41,15 +41,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def require_supported(model: nn.Module) -> None:
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
     for name, module in model.named_modules():
         where = name or "the model"
         if _private.is_compiled(module):
             refuse_compilation(where)
-        if isinstance(module, sharded):
+        if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
             raise RuntimeError(
-                f"memory.fit cannot work under FSDP, which frees the weights of {where} that a "
-                "replay needs. Use torch.utils.checkpoint with FSDP, or use ShardedOptimizer"
+                f"memory.fit cannot work under FullyShardedDataParallel, which wraps {where}. "
+                "Shard the model with torch.distributed.fsdp.fully_shard"
             )
         if isinstance(module, nn.DataParallel):
             raise RuntimeError(

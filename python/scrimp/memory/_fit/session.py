@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from scrimp import _torch_private
 from scrimp._tape import Handle
 from scrimp._torch_private import recording as _private
+from scrimp.memory._fit.fsdp import UnitWatch
 from scrimp.memory._fit.models import refuse_tracing, tensors_in
 from scrimp.memory._profile.ops import KNOWN, Traits, traits_of
 from scrimp.memory._saved.guards import Kept
@@ -35,6 +36,8 @@ _CALLED = "a function that the step calls"
 
 class Listener(Protocol):
     """What a recorder needs of a `Step`."""
+
+    units: UnitWatch | None
 
     @property
     def has_saved(self) -> bool: ...
@@ -109,6 +112,8 @@ class _OpMode(_private.LeanMode):
                     step.see_view(args[0], is_returned=True)
             elif torch.is_grad_enabled() and isinstance(args[0].grad_fn, _private.CustomNode):
                 step.see_view(args[0], is_returned=False)
+            return traits.call(*args, **kwargs)
+        if step.units is not None and step.units.is_fsdps_own(args, kwargs):
             return traits.call(*args, **kwargs)
         try:
             return step.run(traits, args, kwargs)

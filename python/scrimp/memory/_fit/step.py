@@ -18,6 +18,7 @@ from scrimp.memory._fit.backward import (
     convert,
 )
 from scrimp.memory._fit.evictor import Evictor
+from scrimp.memory._fit.fsdp import UnitWatch
 from scrimp.memory._fit.session import foreign_pack_hook
 from scrimp.memory._fit.tape import Tape, replaying
 from scrimp.memory._planning.budget import Limit
@@ -49,6 +50,7 @@ class Step(_tape.Step):
         super().__init__(forward.tape)
         self._forward, self._tape = forward, forward.tape
         self._backward: Backward | None = None
+        self.units = UnitWatch(self._tape) if self._tape.context.units else None
         if isinstance(forward, ScheduledForward):
             has_heap = self._tape.context.heap is not None
             self.follow(forward.schedule.script, self._tape.ceiling.before if has_heap else None)
@@ -57,6 +59,8 @@ class Step(_tape.Step):
 
     def abandon(self) -> None:
         self._forward.close()
+        if self.units is not None:
+            self.units.close()
         self._tape.store.unwatch_all()
 
     def finish(self, outputs: Sequence[Tensor]) -> None:

@@ -53,6 +53,12 @@ class Tape(_tape.Tape):
                     "memory.fit has freed a tensor that this backward needs and that cannot be "
                     "made again. Pass retain_graph=True to the earlier backward"
                 )
+            if self.context.units and self.reads_freed_memory(op):
+                raise RuntimeError(
+                    f"memory.fit has to run {op.key[0].name} again, but FSDP has not gathered its "
+                    "weights. That happens when a sharded module computes something after its "
+                    "output, and does not return it. Return it too, so that FSDP sees its gradient"
+                )
             indices.add(op.index)
             uses.update(op.inputs)
             missing += (index for index in op.inputs if not store.is_exact(index))

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from scrimp._hooks import claimant
 from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private.recording import has_accumulate_hooks
+from scrimp.memory._planning.fsdp import Units
 from scrimp.optim._backward import BackwardStepper
 
 
@@ -26,8 +27,12 @@ class GradientHooks:
     def __init__(self) -> None:
         self._frees: dict[int, bool] = {}
         self._watches: dict[int, RemovableHandle] = {}
+        self.units: Units | None = None
+        """FSDP frees gradients too, with no hook on their leaves."""
 
     def frees(self, leaf: Tensor) -> bool:
+        if self.units and self.units.frees(leaf):
+            return True
         if not has_accumulate_hooks(leaf):
             return False
         if isinstance(owner := claimant(leaf), BackwardStepper):

@@ -15,6 +15,7 @@ from scrimp._tape import Script
 from scrimp.memory._planning.budget import Limit
 from scrimp.memory._planning.compact import packed_rows
 from scrimp.memory._planning.forms import Forms
+from scrimp.memory._planning.fsdp import Units
 from scrimp.memory._planning.gradients import GradientHooks, lacks_gradient
 from scrimp.memory._profile.costs import Costs
 from scrimp.memory._profile.heap import Heap
@@ -37,8 +38,9 @@ class Context(NamedTuple):
     """None on a GPU, and where the C library cannot hand memory back."""
     names: Mapping[int, str]
     """Of the modules, by identity."""
+    units: Units
     reserve: int
-    """The memory that offloaded weights take while they travel."""
+    """The memory that offloaded weights take while they travel, and that FSDP takes."""
     new_gradient_bytes: int
     """Of the gradients that a backward would have left, when the model was last looked at."""
 
@@ -193,7 +195,7 @@ class Planner:
 
     def problem(self, start: StartState, remains: Remains | None = None) -> Problem:
         """The trace with its costs as they are known now."""
-        trace, (device, costs, forms, _, _, _, reserve, _) = self.trace, self.context
+        trace, (device, costs, forms, *_, reserve, _) = self.trace, self.context
         sizes = [
             forms.sizes(value, trace.roundings.get(index), can_pack=index not in self._non_masks)
             for index, value in enumerate(trace.values)
