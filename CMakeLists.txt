@@ -53,7 +53,9 @@ function(add_instruction_set name)
                          $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
   target_sources(scrimp_cpu PRIVATE $<TARGET_OBJECTS:scrimp_${name}>)
 endfunction()
-add_instruction_set(baseline)
+# Without vector registers the general kernels are so long that these passes take half the time.
+add_instruction_set(baseline $<$<CXX_COMPILER_ID:GNU>:-fno-gcse>
+                             $<$<CXX_COMPILER_ID:GNU>:-fno-gcse-after-reload>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c -mpopcnt)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mpopcnt -mprfchw)

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 WERROR ?= OFF
 RANKS ?= 2
-# The GPUs that `make build` compiles for, such as 80,90. By default, all that the wheel has.
+# The GPUs that `make build` and `make sanitize` compile for, such as 80,90. By default, all that the wheel has.
 ARCHITECTURES ?=
 # How many tests run at once. With 0 they run in pytest's own process, as a debugger needs.
 WORKERS ?= logical
@@ -11,7 +11,8 @@ TORCHES ?= 2.11 2.13 newest
 
 BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
-TEST_BUILD := -Ccmake.define.SCRIMP_TESTS=ON -Ccmake.define.SCRIMP_WERROR=$(WERROR)
+TEST_BUILD := -Ccmake.define.SCRIMP_TESTS=ON -Ccmake.define.SCRIMP_WERROR=$(WERROR) \
+  -Ccmake.define.SCRIMP_CUDA_ARCHITECTURES="$(ARCHITECTURES)"
 BUILD_WHEEL := -m build --wheel --no-isolation --skip-dependency-check
 PYTEST_OPTIONS := -q --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -26,7 +27,7 @@ NATIVE_SOURCES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -
 build: .venv/installed
 	@echo "Building scrimp: about five minutes the first time."
 	$(IN_VENV) pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=build/dev $(TEST_BUILD) -Ccmake.define.SCRIMP_CUDA_ARCHITECTURES="$(ARCHITECTURES)"
+	  -Cbuild-dir=build/dev $(TEST_BUILD)
 
 # tests/tiers.py says which tests are quick and which are slow.
 test-quick: build
@@ -57,7 +58,7 @@ format: .venv/installed
 # pytest must leave the file descriptors alone, or a report dies with the process.
 sanitize: build
 	$(IN_VENV) python $(BUILD_WHEEL) --outdir build/sanitize -Cbuild-dir=build/sanitize $(TEST_BUILD) \
-	  -Ccmake.define.SCRIMP_SANITIZE=ON -Ccmake.define.SCRIMP_CUDA_ARCHITECTURES=80 -Cbuild.verbose=false
+	  -Ccmake.define.SCRIMP_SANITIZE=ON -Cbuild.verbose=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 SCRIMP_TEST_SANITIZED=1 SCRIMP_TEST_BUILD=build/sanitize \
 	  $(BIN)/python -m pytest $(PYTEST_OPTIONS) --capture=sys -m "kernels and not cuda" $(ARGS)
