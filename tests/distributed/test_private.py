@@ -1,7 +1,7 @@
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from scrimp._torch_private import parallel as _private
 from tests.support.ranks import on_ranks
@@ -23,6 +23,18 @@ def read_names(device):
     assert mesh.size() == 2 and weight.sharded is model.weight and bias.name == "bias"
     assert (weight.module, weight.shape, weight.dim) == (model, (3, 4), 0)
     assert weight.shard_shape == torch.Size((2, 4))
+
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = fully_shard(nn.Linear(4, 3), mp_policy=policy, reshard_after_forward=True)
+    model.bias.requires_grad_(False)
+    [unit] = _private.FsdpGroup.all_of(model)
+    sizes = unit.weight_bytes, unit.gradient_bytes, unit.reduced_bytes, unit.shard_bytes
+    assert sizes == (2 * 20, 2 * 16, 4 * 16, 4 * 8) and unit.shards()[0] is model.weight
+    assert unit.reduces and not unit.stays_gathered and not unit.gathered()
+    model(torch.ones(4))
+    model.set_requires_gradient_sync(False)
+    model.set_reshard_after_backward(False)
+    assert unit.stays_gathered and not unit.reduces and unit.gathered()[0].shape == (3, 4)
 
 
 def test_each_private_name_is_where_it_was():

@@ -61,12 +61,13 @@ def table(schedule: Schedule, limit: Limit) -> str:
     plain = sum(op.seconds for op in trace.ops) + sum(n.cost.seconds for n in trace.nodes if n.cost)
     unplanned = size_text(schedule.planner.problem(schedule.start).unplanned_peak())
     peak, budget = size_text(schedule.peak), size_text(schedule.budget)
-    basis = _basis(trace, schedule.budget, limit)
+    basis, sharded = _basis(trace, schedule.budget, limit), schedule.planner.context.units.reserve
     return "\n".join(
         [
             *text,
             "",
             *([f"the budget is {basis}"] if basis else []),
+            *([f"FSDP's weights, gradients and buffers take {size_text(sharded)}"] * bool(sharded)),
             f"predicted peak: {peak} of a budget of {budget}; {unplanned} without a plan",
             f"predicted time: {1000 * (plain + schedule.seconds):.1f} ms, "
             f"{schedule.seconds / (plain or 1):.1%} more than without a plan",
