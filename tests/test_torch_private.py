@@ -42,6 +42,15 @@ def test_views_and_backwards():
     assert _torch_private.backward_number() == -1 < numbers[0] != numbers[1]
 
 
+def test_a_storage_s_holders():
+    tensor = torch.ones(2)
+    assert _torch_private.has_its_storage_alone(tensor)
+    param = torch.nn.Parameter(tensor)
+    assert not _torch_private.has_its_storage_alone(param)
+    del tensor
+    assert _torch_private.has_its_storage_alone(param)
+
+
 def test_trees():
     leaves, structure = _torch_private.tree_flatten({"a": [1, "b"]})
     assert leaves == _torch_private.tree_leaves(({"a": 1}, "b")) == [1, "b"]

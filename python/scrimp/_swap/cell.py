@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from scrimp._pages import Churn
 from scrimp._swap.port import Arrival, Part, Port, Shipment
 
 WINDOW_BYTES = 16 << 20
@@ -126,6 +127,8 @@ class Store:
     def __init__(self, place: str, *, in_one_piece: bool = False) -> None:
         self.port = Port(place, WINDOW_BYTES, in_one_piece=in_one_piece)
         self.lock = threading.RLock()
+        self.churn = Churn()
+        """Counts what passes through memory as tensors are initialized, loaded or saved."""
         self._cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
         self._successors: dict[tuple[_Read | None, _Read | None], _Read] = {}
         self._latest: tuple[_Read | None, _Read | None] = None, None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from scrimp import _torch_private
 from scrimp._layout import element_span
+from scrimp._pages import may_be_mapped, release_mapped
 from scrimp._swap.cell import Cell, Store
 
 _aten = torch.ops.aten
@@ -26,6 +27,7 @@ _READ_NO_VALUES = (
     _aten.new_full,
 )
 _HALF_TYPES = (torch.bfloat16, torch.float16)
+_COPIED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, order=True)
@@ -75,6 +77,8 @@ class OffloadedTensor(Tensor):
             if func is _torch_private.CAST and _is_cast_to_half(args[0], kwargs):
                 like = _on_meta(args[0], kwargs["dtype"])
                 return OffloadedTensor(args[0].cell.copy(), like, torch.float32)
+            if func is _aten.copy_.default and may_be_mapped(args[1]):
+                return _copy_from_file(args[0], args[1])
         if func is _torch_private.FLATTEN_RNN_WEIGHTS:
             # It would move the weights into one buffer on the device. cuDNN also works without.
             return torch.empty(0, dtype=args[0][0].dtype, device=args[0][0].device)
@@ -168,6 +172,20 @@ def write_all(writes: list[Callable[[], None]]) -> None:
             stack.callback(write)
 
 
+def _copy_from_file(target: OffloadedTensor, source: Tensor) -> OffloadedTensor:
+    """Neither is resident as a whole, unless their layouts differ."""
+    pieces: Iterable[tuple[Tensor, Tensor]] = [(target, source)]
+    if target.shape == source.shape and target.is_contiguous() and source.is_contiguous():
+        flat = _view(_aten.view.default, (target, [-1]), {})
+        windows = _view(_aten.split.Tensor, (flat, _COPIED_AT_ONCE), {})
+        pieces = zip(windows, source.view(-1).split(_COPIED_AT_ONCE), strict=True)
+    for window, values in pieces:
+        _run(_aten.copy_.default, (window, values), {})
+        release_mapped(values)
+    release_mapped(source)  # Linux maps a few pages around each that is read.
+    return target
+
+
 def _on_meta(tensor: OffloadedTensor, dtype: torch.dtype) -> Tensor:
     whole = torch.empty(
         tensor.cell.nbytes // tensor.stored_dtype.itemsize, dtype=dtype, device="meta"
@@ -234,6 +252,7 @@ class _Loan:
     def give_back(self) -> None:
         flat = self._flat.to(self._first.stored_dtype) if self._is_cast else self._flat
         self._first.cell.write(self._span.start, flat)
+        self._first.cell.store.churn.add(flat.nbytes)
 
 
 def _offloaded_in(values: Iterable[Any]) -> list[OffloadedTensor]:

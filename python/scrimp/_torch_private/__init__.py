@@ -75,6 +75,11 @@ def is_held_elsewhere(param: torch.Tensor) -> bool:
     return has_hooks or param._use_count() > 1  # type: ignore[attr-defined]
 
 
+def has_its_storage_alone(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares its memory. The storage that this asks for counts as one."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2)
+
+
 @contextmanager
 def without_weak_references(model: torch.nn.Module) -> Iterator[None]:
     """Recurrent layers keep some to their weights, which would stop those being swapped."""

@@ -12,15 +12,18 @@ from scrimp.integrations._export import export_checkpoint
 if TYPE_CHECKING:
     from scrimp.integrations._accelerate import Accelerator
     from scrimp.integrations._lightning import LightningStrategy
+    from scrimp.integrations._pretrained import from_pretrained
     from scrimp.integrations._transformers import Trainer
 
-__all__ = ["Accelerator", "LightningStrategy", "Trainer", "export_checkpoint"]
+__all__ = ["Accelerator", "LightningStrategy", "Trainer", "export_checkpoint", "from_pretrained"]
 
 _PACKAGES = {
     "Accelerator": "accelerate",
     "LightningStrategy": "lightning",
     "Trainer": "transformers",
+    "from_pretrained": "transformers",
 }
+_MODULES = {"from_pretrained": "pretrained"}
 
 
 def __getattr__(name: str) -> Any:
@@ -28,7 +31,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {__all__}")
     package = _PACKAGES[name]
     try:
-        return getattr(importlib.import_module(f"{__name__}._{package}"), name)
+        return getattr(importlib.import_module(f"{__name__}._{_MODULES.get(name, package)}"), name)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != package:
             raise

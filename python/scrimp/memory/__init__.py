@@ -1,19 +1,23 @@
 """Training in less memory."""
 
+from scrimp.memory._files import load_weights, save
 from scrimp.memory._fit._plan import Plan, fit
 from scrimp.memory._planning.budget import BudgetError
 from scrimp.memory._saved.compress import compress_activations
 from scrimp.memory._saved.offload import offload_activations
 from scrimp.memory._swapper import Swapped, Swapper
-from scrimp.memory._weights import offload_weights
+from scrimp.memory._weights import build_offloaded, offload_weights
 
 __all__ = [
     "BudgetError",
     "Plan",
     "Swapped",
     "Swapper",
+    "build_offloaded",
     "compress_activations",
     "fit",
+    "load_weights",
     "offload_activations",
     "offload_weights",
+    "save",
 ]

@@ -5,15 +5,20 @@ from code that holds, saves or replays it, beyond not asking for its storage.
 """
 
 import itertools
+import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from scrimp import _torch_private
-from scrimp._layout import is_dense
+from scrimp._layout import is_dense, is_plain
+from scrimp._pages import may_be_mapped, release_mapped, trim_heap
 from scrimp._swap.cell import Cell, Store
 from scrimp._swap.port import SMALLEST_SWAPPED, Place, as_place, require_usable, saves_memory
 from scrimp._swap.snapshot import with_plain_tensors
@@ -35,47 +40,127 @@ def offload_weights(model: Model, to: Place, device: torch.device | str | None =
         device: where the model computes; by default, where it is. Buffers, and weights under
             16 KiB, move there.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-    place = as_place(to)
-    require_usable(place)
-    target = None if device is None else torch.empty(0, device=device).device
-    if target is not None and target.type not in ("cpu", "cuda"):
-        raise ValueError(f"device is {target}; pass a CPU or a CUDA device")
-    with _torch_private.without_weak_references(model):
-        _require_offloadable(model, place)
-        # First, so that a model that a full disk leaves half done can still be saved.
+    return Offloader(to, device).finish(model)
+
+
+def build_offloaded(
+    build: Callable[[], Model], to: Place, device: torch.device | str | None = None
+) -> Model:
+    """As `offload_weights(build(), to, device)`, but each weight leaves once the next is made.
+
+    The model runs its own `__init__`, so its buffers, ties and initial values are as usual.
+    """
+    if isinstance(build, nn.Module):
+        raise TypeError("build is a model; pass a function that makes it, or call offload_weights")
+    offloader = Offloader(to, device)
+    with offloader.following_new_parameters():
+        model = build()
+    return offloader.finish(model)
+
+
+class Offloader:
+    """Moves one model's weights out, while the model is being made or afterwards."""
+
+    def __init__(self, to: Place, device: torch.device | str | None) -> None:
+        place = as_place(to)
+        require_usable(place)
+        self._store = Store(place)
+        self._target = None if device is None else torch.empty(0, device=device).device
+        if self._target is not None and self._target.type not in ("cpu", "cuda"):
+            raise ValueError(f"device is {self._target}; pass a CPU or a CUDA device")
+
+    def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy, which is offloaded if a weight of that size would be."""
+        like = torch.empty_like(tensor, dtype=dtype, device="meta")
+        if like.nbytes < SMALLEST_SWAPPED or not self._saves_memory(tensor):
+            return tensor.to(dtype, copy=True)
+        return offloaded(like, self._store, self._home(tensor)).copy_(tensor)
+
+    @contextmanager
+    def following_new_parameters(self) -> Iterator[None]:
+        """Offloads each large parameter that this thread registers, when it registers the next."""
+        thread, waiting = threading.get_ident(), list[nn.Parameter]()
+
+        def register(_: nn.Module, __: str, new: nn.Parameter) -> None:
+            if threading.get_ident() != thread:
+                return
+            # What shares its memory has to wait, since the other tensor may yet be written to.
+            for param in [param for param in waiting if _is_alone(param)]:
+                _replace(param, self._sent(param))
+            waiting[:] = [param for param in waiting if not (is_offloaded(param) or param is new)]
+            is_large = (
+                type(new) is nn.Parameter and is_plain(new) and new.nbytes >= SMALLEST_SWAPPED
+            )
+            if is_large and self._saves_memory(new):
+                waiting.append(new)
+
+        with register_module_parameter_registration_hook(register):
+            yield
+
+    def finish(self, model: Model) -> Model:
+        """Offloads what is still resident, and gives the model its hooks."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+        with _torch_private.without_weak_references(model):
+            _require_offloadable(model, self._store.port.place)
+            # First, so that a model that a full disk leaves half done can still be saved.
+            for module in model.modules():
+                module.register_state_dict_post_hook(partial(_save_plain_tensors, module is model))
+                module.register_load_state_dict_pre_hook(_refuse_to_assign)
+            self._move_parameters(model)
         for module in model.modules():
-            module.register_state_dict_post_hook(partial(_save_plain_tensors, module is model))
-            module.register_load_state_dict_pre_hook(_refuse_to_assign)
-        _move_parameters(model, Store(place), target)
-    for module in model.modules() if target is not None else ():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(target))
-    return model
+            for name, buffer in module.named_buffers(recurse=False):
+                if is_offloaded(buffer) or self._target is not None:
+                    plain = buffer.loaded() if is_offloaded(buffer) else buffer
+                    setattr(module, name, plain.to(self._home(buffer)))
+        trim_heap()
+        return model
+
+    def _move_parameters(self, model: nn.Module) -> None:
+        cells: list[Cell] = []
+        params = [
+            p for p in model.parameters() if not is_offloaded(p) or p.cell.store is self._store
+        ]
+        # Two parameters may be tied by their memory, which they go on sharing.
+        keys, tied = list(map(_memory_of, params)), dict[object, Cell]()
+        for param, key in zip(params, keys, strict=True):
+            is_large = param.nbytes >= SMALLEST_SWAPPED
+            if is_offloaded(param):
+                cells.append(param.cell)
+            elif key is not None and key in tied:
+                _replace(param, OffloadedTensor(tied[key], torch.empty_like(param, device="meta")))
+            elif self._saves_memory(param) and (is_large or param.is_meta):
+                stand_in = self._sent(param)
+                cells.append(stand_in.cell)
+                tied[key] = stand_in.cell
+                _replace(param, stand_in)
+            elif param.is_meta:
+                raise ValueError('to="cpu" cannot hold a meta model for the CPU; pass a directory')
+            elif param.device != self._home(param):
+                _replace(param, param.detach().to(self._home(param)))
+            _follow_gradient(param)
+        self._store.port.settle(0)
+        self._store.expect(cells)
+
+    def _sent(self, param: Tensor) -> OffloadedTensor:
+        self._store.churn.add(param.nbytes)
+        stand_in = offloaded(param, self._store, self._home(param))
+        if may_be_mapped(param):
+            self._store.port.settle(0)
+            release_mapped(param)
+        return stand_in
+
+    def _home(self, tensor: Tensor) -> torch.device:
+        return self._target or (torch.device("cpu") if tensor.is_meta else tensor.device)
+
+    def _saves_memory(self, tensor: Tensor) -> bool:
+        return saves_memory(self._store.port.place, self._home(tensor))
 
 
-def _move_parameters(model: nn.Module, store: Store, target: torch.device | None) -> None:
-    cells: list[Cell] = []
-    params = [param for param in model.parameters() if not is_offloaded(param)]
-    # Two parameters may be tied by their memory, which they go on sharing.
-    keys, tied = list(map(_memory_of, params)), dict[object, Cell]()
-    for param, key in zip(params, keys, strict=True):
-        home = target or (torch.device("cpu") if param.is_meta else param.device)
-        is_large = param.nbytes >= SMALLEST_SWAPPED
-        if key is not None and key in tied:
-            _replace(param, OffloadedTensor(tied[key], torch.empty_like(param, device="meta")))
-        elif saves_memory(store.port.place, home) and (is_large or param.is_meta):
-            stand_in = offloaded(param, store, home)
-            cells.append(stand_in.cell)
-            tied[key] = stand_in.cell
-            _replace(param, stand_in)
-        elif param.is_meta:
-            raise ValueError('to="cpu" cannot hold a meta model for the CPU; pass a directory')
-        elif param.device != home:
-            _replace(param, param.detach().to(home))
-    store.port.settle(0)
-    store.expect(cells)
+def _is_alone(param: Tensor) -> bool:
+    """Whether nothing but this object can reach its memory."""
+    is_held = weakref.getweakrefs(param) or _torch_private.is_held_elsewhere(param)
+    return not is_held and _torch_private.has_its_storage_alone(param)
 
 
 def _memory_of(param: Tensor) -> tuple[str, int, int] | None:
@@ -125,10 +210,15 @@ def _replace(param: nn.Parameter, values: Tensor) -> None:
     torch.utils.swap_tensors(param, new)
     if gradient is not None:
         param.grad = gradient.to(param.device)
+    param.requires_grad_(is_trained)
+
+
+def _follow_gradient(param: nn.Parameter) -> None:
     if is_offloaded(param) and (param.is_floating_point() or param.is_complex()):
+        is_trained = param.requires_grad
         # A frozen weight may be trained later, and takes a hook only while it is not frozen.
         param.requires_grad_().register_post_accumulate_grad_hook(_offload_gradient)
-    param.requires_grad_(is_trained)
+        param.requires_grad_(is_trained)
 
 
 def _offload_gradient(param: OffloadedTensor) -> None:

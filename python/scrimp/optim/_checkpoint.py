@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from scrimp._pages import Churn, trim_heap
 from scrimp._swap.snapshot import with_plain_tensors
 from scrimp.optim import _eager, _edits, _shards, _state
 from scrimp.optim._rule import STATE_BITS, Group, GroupRules, Rule
@@ -181,9 +182,11 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
         if not is_ours and (strays := sorted(state.keys() - known(group))):
             raise ValueError(f"{name} has {strays}, so it is for another rule than {rule.name}")
         _check_state(state, param, rule.for_group(group), name)
-    restored = {}
+    restored, churn = {}, Churn()
+    trim_heap()
     for _, param, group, state in entries:
         restored[param] = _copied(state, param, rule, group, group["state_bits"])
+        churn.add(param.nbytes)
         for key in (key for key in state if key not in known(group)):
             value = state[key]
             is_tensor = isinstance(value, Tensor)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scrimp import _ops
 from scrimp._layout import Order, memory_order, ordered, unflatten_like
+from scrimp._pages import release_mapped
 from scrimp._swap.cell import Store, state_store
 from scrimp._swap.port import SMALLEST_SWAPPED, as_place, require_usable, saves_memory
 from scrimp._swap.tensor import is_offloaded, offloaded, repeated
@@ -196,6 +197,7 @@ def converted(state: State, param: Tensor, rule: Rule, group: Group, bits: int) 
     result = {"step": new_counter(param, count_of(state, rule)), **described(param, bits, order)}
     for slot in slots:
         flat = _flat_at(bits, slot, state, param, order)
+        release_mapped(state[slot.name])
         result[slot.name] = stored(placed(flat, group), param, bits, order)
     return result
 
