@@ -109,6 +109,12 @@ def column_table_length(width: int) -> int:
     return (width + BLOCK + 2) // 4 * 4
 
 
+def column_table(scales: Tensor) -> Tensor:
+    """The table that `Rows` takes for these scales of one matrix's columns."""
+    columns = torch.arange(column_table_length(len(scales)), device=scales.device) % len(scales)
+    return torch.cat([scales[columns], 1 / scales[columns]])
+
+
 def column_squares(inputs: list[Tensor], widths: list[int], scales: list[Tensor]) -> Tensor:
     """End to end, numbers in proportion to the mean square of each matrix's columns.
 

@@ -69,8 +69,7 @@ def _balanced(device: torch.device) -> None:
     for width in (9, 64, 576):
         x = (torch.randn(19, width) * torch.randn(19, 1).exp()).view(-1)
         scales = torch.randn(width).exp()
-        repeated = scales[torch.arange(_ops.column_table_length(width)) % width]
-        tables = [torch.cat([repeated, 1 / repeated]).to(device)]
+        tables = [_ops.column_table(scales).to(device)]
         rows, given = _ops.Rows([width], [0], tables), (x * scales.repeat(19)).to(device)
         residual, output = torch.zeros(2, len(x), device=device)
         packet = reference.encode(-x, None, "balanced1", width).to(device)

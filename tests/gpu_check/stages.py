@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.gpu_check.building import SITE
+from tests.gpu_check.running import ROOT
 
 # In seconds, for 16 cores. With the search for the card, the default's come to under 8 minutes.
 LIMITS = {
@@ -92,9 +93,9 @@ def commands(name, setting):
         case "sanitize":
             # The self-check launches every kind of kernel, and tests/ops tries their edges.
             quick = "tests/test_selfcheck.py"
-            edges = [
-                f"tests/ops/test_{kind}_kernels.py" for kind in ("step", "codec", "activation")
-            ]
+            edges = sorted(
+                str(p.relative_to(ROOT)) for p in ROOT.glob("tests/ops/test_*_kernels.py")
+            )
             return [
                 sanitized("racecheck", quick),
                 sanitized("synccheck", quick),

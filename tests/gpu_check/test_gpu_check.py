@@ -44,6 +44,12 @@ def test_all_stages_together_write_at_most_eight_files(tmp_path):
     assert written and 2 * len(written) + 2 <= 8
 
 
+def test_the_sanitizer_gets_every_kind_of_kernel(tmp_path):
+    memcheck = stages.commands("sanitize", stages.Setting(tmp_path, "90"))[-1]
+    for kind in ("activation", "balanced", "codec", "muon", "step"):
+        assert f"tests/ops/test_{kind}_kernels.py" in memcheck
+
+
 def test_a_failing_stage_lets_the_next_one_run(check):
     status, summary, log = check("swap", "nccl", swap="1 / 0", nccl="print(6 * 7)")
     assert (status, summary) == (1, ["swap: FAILED with status 1", "nccl: passed"])

@@ -15,7 +15,6 @@ from tests.support.tensors import (
     assert_equal,
     assert_same_bits,
     awkward,
-    scale_table,
 )
 
 pytestmark = pytest.mark.kernels
@@ -45,7 +44,7 @@ def test_awkward_values_decode_to_the_same_bits_everywhere(each_device, x, bits,
     x, column, name, arena = x / 1024, start * 256 % width, f"balanced{bits}", Arena(each_device)
     scales = 2 ** (torch.rand(width) * 4 - 2)
     residual, output = (arena.put(torch.zeros(len(x)), start % 4) for _ in range(2))
-    table = arena.put(scale_table(scales))
+    table = arena.put(_ops.column_table(scales))
     packet, rows = encoded(x, bits, width, each_device, column, [table], residual, arena)
     _ops.decode([packet], [output], name, rows)
     arena.assert_intact()
@@ -93,7 +92,7 @@ def test_each_rows_error_follows_that_row(device, width):
 def test_scales_keep_a_loud_column_from_drowning_the_others(device):
     scales = torch.ones(96).index_fill(0, torch.tensor([5, 70]), 1000)
     x, output = torch.randn(200, 96) * scales, torch.empty(200, 96, device=device)
-    packet, rows = encoded(x.view(-1), 1, 96, device, scales=[scale_table(scales).to(device)])
+    packet, rows = encoded(x.view(-1), 1, 96, device, scales=[_ops.column_table(scales).to(device)])
     _ops.decode([packet], [output], "balanced1", rows)
     errors = (output.cpu() - x).square().mean(0).sqrt()
     assert_close(errors / scales, torch.full((96,), 0.76), rtol=0.2, atol=0)
@@ -129,7 +128,10 @@ def test_an_inf_or_nan_reaches_the_receiver_and_not_the_residual(each_device, ba
 def test_the_owner_scales_the_gradients_columns_and_not_the_updates(each_device, width, up, down):
     size, scales = 3 * 300, torch.randn(width).exp()
     packets = torch.stack([reference.encode(torch.randn(size), None, up, width) for _ in range(3)])
-    received, rows = packets.to(each_device), [[width], [0], [scale_table(scales).to(each_device)]]
+    received, rows = (
+        packets.to(each_device),
+        [[width], [0], [_ops.column_table(scales).to(each_device)]],
+    )
     weights, residual = torch.zeros(2, size, device=each_device)
     update = reference.encode(torch.ones(size), None, down, width).to(each_device)
     call = _ops.RuleCall("sgd", [0.1, 0, 0, 0, 0, 0, 0, 0], 32, [weights], keys=[0], starts=[0])
@@ -148,7 +150,7 @@ def test_the_columns_squares_match_the_reference(each_device, dtype, is_scaled):
     matrices = [(skewed(*shape) * (torch.rand(shape[0], 1) < 0.7)).to(dtype) for shape in shapes]
     matrices[3][[4, 9], 7] = torch.tensor([torch.inf, torch.nan], dtype=dtype)
     scales = [torch.randn(width).exp() if is_scaled else None for _, width in shapes]
-    tables = [arena.put(scale_table(each)) for each in scales if each is not None]
+    tables = [arena.put(_ops.column_table(each)) for each in scales if each is not None]
     found = _ops.column_squares([arena.put(m) for m in matrices], [w for _, w in shapes], tables)
     arena.assert_intact()
     expected = torch.cat(list(map(reference.column_squares, matrices, scales)))

@@ -10,7 +10,7 @@ import torch
 from scrimp import _C, _ops, reference
 from tests.ops.test_step_kernels import RULES, counters, new_call
 from tests.support import backends
-from tests.support.tensors import Arena, assert_same_bits, scale_table
+from tests.support.tensors import Arena, assert_same_bits
 
 pytestmark = pytest.mark.kernels
 
@@ -44,7 +44,7 @@ def values(dtype=torch.float32, *, finite=False):
 def rows_for(codec, count, arena=None):
     if codec != "balanced1":
         return _ops.NO_ROWS
-    scales = [arena.put(scale_table(torch.randn(WIDTH).exp()))] * count if arena else []
+    scales = [arena.put(_ops.column_table(torch.randn(WIDTH).exp()))] * count if arena else []
     return _ops.Rows([WIDTH] * count, [0] * count, scales)
 
 

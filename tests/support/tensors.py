@@ -4,8 +4,6 @@ import torch
 from hypothesis import strategies
 from torch.testing import assert_close
 
-from scrimp import _ops
-
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Around a vector, a group, a block, a warp's chunk, a thread block's and a second CPU thread's.
 SIZES = (0, 1, 3, 15, 17, 63, 65, 255, 256, 257, 1023, 1024, 1025, 4096, 4097, 70_001)
@@ -75,9 +73,3 @@ def awkward(draw, dtype=None):
     picks = torch.randint(len(kinds), (1, size), generator=generator)
     kinds.append(torch.stack(kinds).gather(0, picks)[0])
     return kinds[draw(strategies.integers(0, len(kinds) - 1))].to(dtype)
-
-
-def scale_table(scales):
-    """The kernels' table for these scales of a matrix's columns."""
-    repeated = scales[torch.arange(_ops.column_table_length(len(scales))) % len(scales)]
-    return torch.cat([repeated, 1 / repeated])

@@ -16,9 +16,7 @@ _NAME = "balanced1"
 
 def scaled_rows(tensors: list[Tensor], width: int) -> _ops.Rows:
     """Takes each tensor for rows of `width`, and gives its columns random scales."""
-    column = torch.arange(_ops.column_table_length(width), device=tensors[0].device) % width
-    scales = [torch.rand(width, device=column.device).add(0.5)[column] for _ in tensors]
-    tables = [torch.cat([each, 1 / each]) for each in scales]
+    tables = [_ops.column_table(torch.rand(width, device=t.device) + 0.5) for t in tensors]
     return _ops.Rows([width] * len(tensors), [0] * len(tensors), tables)
 
 

@@ -29,9 +29,18 @@ class PacketBatch:
     """
 
     def __init__(
-        self, rows: list[Row], codec: Codec, dtype: torch.dtype, columns: ColumnScales | None = None
+        self,
+        rows: list[Row],
+        codec: Codec,
+        dtype: torch.dtype,
+        columns: ColumnScales | None = None,
+        shards: list[int] | None = None,
     ) -> None:
-        """`dtype` is what the packets are made from, after division by any `columns`."""
+        """`dtype` is what the packets are made from, after division by any `columns`.
+
+        With `shards`, each piece is a matrix of its own, and those are their numbers in `columns`.
+        """
+        self._shards = shards
         self._columns, self._columns_version, self._in_matrices = columns, -1, _ops.NO_ROWS
         self.rows, self.codec, self.dtype, self.group = rows, codec, dtype, rows[0][1].group
         self.pieces, self.entries, self.packets = map(list, zip(*rows, strict=True))
@@ -45,14 +54,14 @@ class PacketBatch:
         if codec._has_rows:
             widths = [entry.row_width for entry in self.entries]
             first_columns = [start % w for start, w in zip(self.starts, widths, strict=True)]
-            self._in_matrices = _ops.Rows(widths, first_columns)
+            self._in_matrices = _ops.Rows(widths, [0] * len(rows) if shards else first_columns)
 
     def in_matrices(self) -> _ops.Rows:
         """Where the pieces lie in their matrices, and the columns' scales as they now stand."""
         columns = self._columns
         if columns and self.codec._has_rows and self._columns_version != columns.version:
             ones = self.packets[0].new_empty(0, dtype=torch.float32)
-            scales = [columns.tables.get(number, ones) for number in self.keys]
+            scales = [columns.tables.get(number, ones) for number in self._shards or self.keys]
             self._in_matrices = self._in_matrices._replace(scales=scales)
             self._columns_version = columns.version
         return self._in_matrices
@@ -61,8 +70,12 @@ class PacketBatch:
         """The batch of these parameters' packets, if it has any."""
         if self._numbers <= numbers:
             return [self]
-        rows = [row for row in self.rows if row[0].param in numbers]
-        return [PacketBatch(rows, self.codec, self.dtype, self._columns)] if rows else []
+        kept = [i for i, number in enumerate(self.keys) if number in numbers]
+        rows, shards = (
+            [self.rows[i] for i in kept],
+            self._shards and [self._shards[i] for i in kept],
+        )
+        return [PacketBatch(rows, self.codec, self.dtype, self._columns, shards)] if rows else []
 
     def cut(self, arrays: Mapping[int, Any]) -> list[Tensor]:
         """Each piece's elements, from contiguous tensors that cover whole parameters."""
@@ -110,7 +123,7 @@ class PacketBatch:
         may_overflow = saturates and self.codec.lossless
         if outputs and (factor != 1 or (may_overflow and outputs[0].dtype == torch.float16)):
             for output, mean in zip(outputs, self.decode(), strict=True):
-                scale_into(output, mean, factor, saturates=saturates)
+                _scale_into(output, mean, factor, saturates=saturates)
             return outputs
         new = self.packets[0].new_empty
         outputs = outputs or [new(size, dtype=torch.float32) for size in self.sizes]
@@ -123,7 +136,7 @@ class PacketBatch:
         return arrays
 
 
-def scale_into(output: Tensor, mean: Tensor, factor: float, *, saturates: bool) -> None:
+def _scale_into(output: Tensor, mean: Tensor, factor: float, *, saturates: bool) -> None:
     """`mean` is fp32, since an fp16 gradient may be too small for its dtype without its scale."""
     if saturates and output.dtype == torch.float16:
         output.copy_(saturated(mean.mul_(factor)))

@@ -1,7 +1,6 @@
 """The first stage of an exchange alone: packets go to each row's owner, which keeps their mean."""
 
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -9,9 +8,8 @@ from torch import Tensor
 from scrimp import _ops
 from scrimp.codecs import Codec, Exact
 from scrimp.distributed._exchange.base import Exchange
-from scrimp.distributed._exchange.bucket import scale_into
-from scrimp.distributed._exchange.partition import pack
-from scrimp.distributed._exchange.table import ParamState
+from scrimp.distributed._exchange.bucket import PacketBatch
+from scrimp.distributed._exchange.partition import Piece, pack
 
 
 class ReduceScatterExchange(Exchange):
@@ -53,14 +51,9 @@ class ReduceScatterExchange(Exchange):
             self.table.complete(entry, {})
             carries = "residual" in entry.state and not codec.lossless
             residuals = list(entry.state["residual"].view(comm.size, -1)) if carries else []
-            # Random rounding counts elements as if each row were padded to whole blocks.
-            stride = _ops.block_count(piece.size) * _ops.BLOCK
-            starts = [rank * stride for rank in range(comm.size)]
-            seed, keys = self.counts.steps * comm.size + comm.rank, [piece.param] * comm.size
-            share, packets = codec.residual_share, list(sent[:, places[piece]])
-            call = rows[piece.param], residuals, packets, scales[piece.param], share, seed
-            in_matrices = self._in_matrices(entry, codec, range(comm.size))
-            codec._write(_ops.EncodeCall(*call, keys=keys, starts=starts, rows=in_matrices))
+            seed, packets = self.counts.steps * comm.size + comm.rank, sent[:, places[piece]]
+            batch = self._batch(piece, codec, outputs[piece.param].dtype, dict(enumerate(packets)))
+            batch.encode(rows[piece.param], residuals, seed, scales[piece.param])
         received = torch.empty_like(sent)
         work = comm.start_all_to_all(received, sent)
         inputs = [row for matrix in rows.values() for row in matrix]
@@ -68,16 +61,8 @@ class ReduceScatterExchange(Exchange):
         comm.wait(work)
         for piece in own:
             number, codec, output = piece.param, codecs[piece.param], outputs[piece.param]
-            in_matrices = self._in_matrices(entries[number], codec, [comm.rank])
-            read = partial(
-                codec._read, [received[:, places[piece]]], dtype=output.dtype, rows=in_matrices
-            )
-            times = factor / scales[number]
-            if times == 1:
-                read([output])
-            else:
-                read([mean := torch.empty_like(output, dtype=torch.float32)])
-                scale_into(output, mean, times, saturates=not codec.lossless)
+            batch = self._batch(piece, codec, output.dtype, {comm.rank: received[:, places[piece]]})
+            batch.decode([output], factor / scales[number], saturates=not codec.lossless)
         self._count_step(sent.nbytes, sum(row.nbytes for row in inputs))
         self._end_step()
 
@@ -95,9 +80,14 @@ class ReduceScatterExchange(Exchange):
         if due:
             columns.start_agreeing(self.comm, due, shards, step).finish()
 
-    def _in_matrices(self, entry: ParamState, codec: Codec, owners: Sequence[int]) -> _ops.Rows:
-        if not codec._has_rows:
-            return _ops.NO_ROWS
-        tables, first = self.table.columns.tables, entry.number * self.comm.size
-        scales = [tables[first + owner] for owner in owners] if entry.is_matrix else []
-        return _ops.Rows([entry.row_width] * len(owners), [0] * len(owners), scales)
+    def _batch(
+        self, own: Piece, codec: Codec, dtype: torch.dtype, packets: Mapping[int, Tensor]
+    ) -> PacketBatch:
+        """For one parameter's shards. `packets` are by the rank that owns each."""
+        # Random rounding counts elements as if each row were padded to whole blocks.
+        entry, stride = self.table.params[own.param], _ops.block_count(own.size) * _ops.BLOCK
+        rows = [
+            (Piece(own.param, r * stride, own.size, r, 0), entry, p) for r, p in packets.items()
+        ]
+        shards = [own.param * self.comm.size + rank for rank in packets]
+        return PacketBatch(rows, codec, dtype, self.table.columns, shards)
