@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,18 +12,49 @@ from scrimp._layout import element_span, is_plain
 
 # Below this a tensor has too few pages to be worth a system call.
 _SMALLEST_RELEASED = 1 << 16
-_CHURN_BETWEEN_TRIMS = 16 << 20
+_CHURN_BETWEEN_TRIMS = _SLACK = 16 << 20
 # The top bits of an entry of /proc/self/pagemap are: present, swapped, and shared or of a file.
 _FLAGS_SHIFT, _PRIVATE_PAGE = 61, (0b100, 0b010)
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_STATUS = "/proc/self/statm"
+_CAN_TRIM = hasattr(_libc, "malloc_trim") and os.path.exists(_STATUS)
 
 
-def trim_heap() -> None:
-    """glibc keeps the memory of freed tensors. Other allocators follow their own rules."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(ctypes.c_size_t(0))
+class _HighWater:
+    """The most that the process is known to have needed: what a trim has left resident."""
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+
+    def trim_heap(self) -> None:
+        """glibc keeps the memory of freed tensors. Other allocators follow their own rules."""
+        self._nbytes = 0
+        if _CAN_TRIM:
+            _libc.malloc_trim(ctypes.c_size_t(0))
+
+    def hold_down(self, coming: int = 0) -> None:
+        """Trims only if `coming` more bytes would take the process past the most that it needed.
+
+        A page that is handed back costs a fault when it is used again, and below that mark it
+        would not lower the peak.
+        """
+        if _CAN_TRIM and _resident_bytes() + coming > self._nbytes + _SLACK:
+            _libc.malloc_trim(ctypes.c_size_t(0))
+            self._nbytes = max(self._nbytes, _resident_bytes() + coming)
+
+
+_high_water = _HighWater()
+trim_heap, hold_down = _high_water.trim_heap, _high_water.hold_down
+
+
+def _resident_bytes() -> int:
+    descriptor = os.open(_STATUS, os.O_RDONLY)
+    try:
+        return int(os.read(descriptor, 128).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(descriptor)
 
 
 class Churn:
@@ -42,7 +74,14 @@ class Churn:
             trim_heap()
 
 
-def release_mapped(tensor: Tensor) -> None:
+def untouched_zeros(size: int) -> Tensor:
+    """fp32 zeros on the CPU, which take no memory until they are written to."""
+    if 4 * size < _SMALLEST_RELEASED:
+        return torch.zeros(size, dtype=torch.float32, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE), dtype=torch.float32)
+
+
+def release_mapped(tensor: Any) -> None:
     """If it is mapped from a file and unchanged, unmaps its pages until they are next read.
 
     A checkpoint that is copied from its mapping would otherwise end up resident as a whole.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from scrimp._pages import Churn
+from scrimp._pages import Churn, hold_down
 from scrimp._swap.port import Arrival, Part, Port, Shipment
 
 WINDOW_BYTES = 16 << 20
@@ -72,6 +72,8 @@ class Cell:
         if not span:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
         self.store.port.settle()
+        if self.device.type == "cpu":
+            hold_down(0 if span in self._arrivals else len(span))
         arrival = self._arrivals.pop(span, None)
         if arrival is None or (to_change and arrival.is_borrowed):
             parts = self._covering(span)
@@ -94,6 +96,8 @@ class Cell:
         for span in [s for s in self._arrivals if s.start < stop and start < s.stop]:
             del self._arrivals[span]
         self.store.port.ship(shipment)
+        if self.device.type == "cpu":
+            hold_down()
 
     @_locked
     def on_host(self, span: range) -> Tensor:

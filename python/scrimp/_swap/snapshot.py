@@ -5,7 +5,8 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from torch import Tensor, nn
 
 from scrimp import _torch_private
 from scrimp._layout import element_span
-from scrimp._pages import trim_heap
+from scrimp._pages import Churn, trim_heap
 from scrimp._swap.cell import WINDOW_BYTES
-from scrimp._swap.port import PINNED
+from scrimp._swap.port import PINNED, SMALLEST_SWAPPED, Place, as_place, require_usable
 from scrimp._swap.tensor import OffloadedTensor, is_offloaded
 
+# Each mapping holds a descriptor, so many tensors share a file. It takes space only as it fills.
+_FILE_BYTES = 1 << 30
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -72,33 +75,77 @@ def _copy_all(tensors: Sequence[OffloadedTensor], place: str) -> list[Tensor]:
     if place == PINNED:
         rooms = (torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes)
         return [_copy(t, room, lambda *_: None) for t, room in zip(tensors, rooms, strict=True)]
-    lengths = [(size // mmap.PAGESIZE + 1) * mmap.PAGESIZE for size in sizes]
-    with tempfile.TemporaryFile(dir=place) as file:
-        try:
+    file = _MappedFile(place, sum(map(_in_pages, sizes)))
+    return [_copy(t, *file.room(size)) for t, size in zip(tensors, sizes, strict=True)]
+
+
+def _in_pages(nbytes: int) -> int:
+    return (nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+
+
+class _MappedFile:
+    """A file with no name, which lasts as long as any tensor that has room in it."""
+
+    def __init__(self, place: str, capacity: int) -> None:
+        self._place, self.free = place, capacity
+        self._file = tempfile.TemporaryFile(dir=place)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        with self._explaining(capacity):
+            self._file.truncate(capacity)
+        self._mapping = mmap.mmap(self._file.fileno(), capacity)
+        _mappings.add(self._mapping)
+
+    def room(self, nbytes: int) -> tuple[Tensor, Callable[[int, int], None]]:
+        """Bytes to fill, and what takes a stretch of them out of memory once it is filled."""
+        mapping, length = self._mapping, _in_pages(nbytes)
+        start, self.free = len(mapping) - self.free, self.free - length
+        with self._explaining(start + length):
             # Without this, a full disk would end the process with SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, sum(lengths))
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"scrimp could not copy {sum(lengths)} bytes for a state dict to {place}: "
-                f"{error.strerror}. Free some space there",
-            ) from None
-        mapping, start, copies = mmap.mmap(file.fileno(), sum(lengths)), 0, []
-        _mappings.add(mapping)
+            os.posix_fallocate(self._file.fileno(), start, length)
 
         def forget(offset: int, count: int) -> None:
             mapping.flush(start + offset, count)
             mapping.madvise(mmap.MADV_DONTNEED, start + offset, count)
-            os.posix_fadvise(file.fileno(), start + offset, count, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self._file.fileno(), start + offset, count, os.POSIX_FADV_DONTNEED)
 
-        for tensor, size, length in zip(tensors, sizes, lengths, strict=True):
-            # A saver that works shard by shard drops each tensor that it has written.
-            own = memoryview(mapping)[start : start + length]
-            weakref.finalize(own, mapping.madvise, mmap.MADV_DONTNEED, start, length)
-            room = torch.frombuffer(own, dtype=torch.uint8, count=size or 1)
-            copies.append(_copy(tensor, room[:size], forget))
-            start += length
-        return copies
+        # A saver that works shard by shard drops each tensor that it has written.
+        own = memoryview(mapping)[start : start + length]
+        weakref.finalize(own, mapping.madvise, mmap.MADV_DONTNEED, start, length)
+        return torch.frombuffer(own, dtype=torch.uint8, count=nbytes or 1)[:nbytes], forget
+
+    @contextmanager
+    def _explaining(self, nbytes: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"scrimp could not copy {nbytes} bytes for a state dict to {self._place}: "
+                f"{error.strerror}. Free some space there",
+            ) from None
+
+
+class Keeper:
+    """Takes the new tensors of a state dict to the CPU or, given a directory, to files there."""
+
+    def __init__(self, directory: Place | None) -> None:
+        self._place = PINNED if directory is None else as_place(directory, "directory")
+        require_usable(self._place)
+        self._file: _MappedFile | None = None
+        self._churn = Churn()
+        trim_heap()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        self._churn.add(tensor.nbytes)
+        if self._place == PINNED or tensor.nbytes < SMALLEST_SWAPPED:
+            return tensor.cpu()
+        if self._file is None or self._file.free < _in_pages(tensor.nbytes):
+            self._file = _MappedFile(self._place, max(_in_pages(tensor.nbytes), _FILE_BYTES))
+        room, forget = self._file.room(tensor.nbytes)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        kept = room.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+        forget(0, tensor.nbytes)
+        return kept
 
 
 def _copy(tensor: OffloadedTensor, room: Tensor, forget: Callable[[int, int], None]) -> Tensor:

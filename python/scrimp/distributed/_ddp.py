@@ -11,6 +11,8 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp import _torch_private
+from scrimp._swap.port import Place
+from scrimp._swap.snapshot import Keeper
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks, _registry
 from scrimp.distributed._checkpoint import full_state, rank_state
@@ -105,10 +107,12 @@ class GradientExchange:
             "part": {rank_state.own_name(exchange.table): True},
         }
 
-    def full_state_dict(self) -> StateDict:
-        """All ranks' state, for any world size. Every rank must call it."""
+    def full_state_dict(self, directory: Place | None = None) -> StateDict:
+        """All ranks' state, for any world size, as `ShardedOptimizer`'s. All ranks must call it."""
         comm = self._exchange.comm
-        return full_state.merge({comm.rank: self.state_dict()}, comm.all_reduce, ())
+        with comm.agreeing():
+            keep = Keeper(directory)
+        return full_state.merge({comm.rank: self.state_dict()}, comm.all_reduce, (), keep)
 
     @torch.no_grad()
     @refusing_damage()
@@ -121,6 +125,7 @@ class GradientExchange:
         states, count = by_number(state_dict["state"]), len(self._params)
         if sorted(states) != list(range(count)):
             raise ValueError(f"the checkpoint has {len(states)} parameters, and the model {count}")
+        self._exchange.require_idle("loading")
         table = self._exchange.table
         self._exchange.restart(*rank_state.load(table, state_dict, states, [{}], self._new_entry))
 

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _ops, _torch_private
+from scrimp._pages import release_mapped, trim_heap
+from scrimp._swap.port import Place
+from scrimp._swap.snapshot import Keeper
 from scrimp._torch_private import parallel as _private
 from scrimp._torch_private.parallel import FsdpParameter
 from scrimp.codecs import Codec, Exact
@@ -237,13 +240,18 @@ class ShardExchange:
         saved["steps"].append(json.dumps([each.table.columns.saved() for each in self._exchanges]))
         return {self._name: saved}
 
-    def full_state_dict(self) -> StateDict:
-        """The mean of the ranks' residuals, for any world size. Every rank must call it."""
+    def full_state_dict(self, directory: Place | None = None) -> StateDict:
+        """The mean of the ranks' residuals, for any world size. Every rank must call it.
+
+        `directory` is as for `ShardedOptimizer`.
+        """
+        with self._comm.agreeing():
+            keep = Keeper(directory)
 
         def mean(source: FsdpParameter, rows: Tensor) -> Tensor:
             shards = rows.view(len(rows), *source.shard_shape).unbind()
             whole = torch.cat(shards, source.dim).narrow(source.dim, 0, source.shape[source.dim])
-            return self._comm.all_reduce(whole.contiguous().float()).div_(self._comm.size).cpu()
+            return keep(self._comm.all_reduce(whole.contiguous().float()).div_(self._comm.size))
 
         return {"pending": self._saved(mean)}
 
@@ -304,7 +312,10 @@ class ShardExchange:
                 if (value := residuals.get(str(number))) is not None:
                     rows = _as_rows(value, self._sources[number], ranks) if is_whole else value
                     entry.state["residual"].copy_(rows.reshape(-1))
+                    release_mapped(value)
             exchange.restart(new, count)
+            table.empty()
+            trim_heap()
 
     def _saved(self, convert: Callable[[FsdpParameter, Tensor], Tensor]) -> StateDict:
         residuals = {

@@ -174,10 +174,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """As Accelerate's, with a file for each rank's part of the optimizer. Call it on all."""
+
+        def path(number: int) -> str:
+            return _rank_files.stem_in(folder, number) + ".bin"
+
         self._flusher.flush_if_harmless()
         with ExitStack() as stack:
-            for optimizer in self._inner_optimizers:
-                stack.enter_context(_rank_files.saving_a_note(optimizer))
+            for number, optimizer in enumerate(self._inner_optimizers):
+                stack.enter_context(_rank_files.saving_a_note(optimizer, partial(path, number)))
             folder = super().save_state(*args, **kwargs)
         for number, optimizer in enumerate(self._inner_optimizers):
             _rank_files.write(optimizer, _rank_files.stem_in(os.path.abspath(folder), number))
@@ -195,6 +199,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             stack.enter_context(self.register_load_state_pre_hook(lambda _, at: folders.append(at)))
             for number, optimizer in enumerate(self._inner_optimizers):
                 stack.enter_context(_rank_files.following_notes(optimizer, partial(stem, number)))
+            if len(args) < 2 and set(map(_rank_files.may_map, self._inner_optimizers)) == {True}:
+                kwargs["load_kwargs"] = {"mmap": True} | (kwargs.get("load_kwargs") or {})
             super().load_state(*args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:

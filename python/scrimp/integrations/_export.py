@@ -89,7 +89,7 @@ def _export_lightning_file(source: Path, destination: Path, weights_only: bool) 
 def _for_torch(saved: StateDict, stem: str) -> StateDict:
     complex_numbers = saved.get(_rank_files.COMPLEX_KEY, ())
     if _rank_files.is_note(saved):
-        saved = _rank_files.read(saved, stem, _rank_files.load_file, whole=True)
+        saved = _rank_files.read(saved, stem, _rank_files.load_file)
         _require_nothing_in_flight(saved)
     else:
         if PACKED_KEY in saved:

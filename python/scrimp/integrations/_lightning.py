@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -191,7 +192,11 @@ class LightningStrategy(DDPStrategy):
         for number, optimizer in enumerate(self._inner[: len(states)]):
             if isinstance(optimizer, ShardedOptimizer):
                 path = _rank_files.name(stem_beside(filepath, number))
-                self.checkpoint_io.save_checkpoint(states[number], path, storage_options)
+                if self._is_plain_file(path) and storage_options is None:
+                    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+                    memory.save(states[number], path)
+                else:
+                    self.checkpoint_io.save_checkpoint(states[number], path, storage_options)
             states[number] = _rank_files.stand_in(optimizer, states[number])
             checkpoint = checkpoint | {"optimizer_states": states}
         self.barrier()
@@ -221,9 +226,15 @@ class LightningStrategy(DDPStrategy):
         """Reads this rank's own files. It also takes a checkpoint of plain Lightning's."""
         # All are read first, so that a missing file leaves every optimizer as it was.
         states = list(checkpoint["optimizer_states"])
-        for number, state in enumerate(states):
+        for number, (state, optimizer) in enumerate(zip(states, self.optimizers, strict=True)):
             if _rank_files.is_note(state):
                 stem = stem_beside(self._loaded_path, number)
-                states[number] = _rank_files.read(state, stem, self.checkpoint_io.load_checkpoint)
+                is_plain = self._is_plain_file(stem)
+                load = _rank_files.map_file if is_plain else self.checkpoint_io.load_checkpoint
+                states[number] = _rank_files.read(state, stem, load, _glue.unwrapped(optimizer))
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
+
+    def _is_plain_file(self, path: str) -> bool:
+        """Whether we can bypass Lightning's reader and writer, which hold a copy of the file."""
+        return type(self.checkpoint_io) is TorchCheckpointIO and "://" not in path

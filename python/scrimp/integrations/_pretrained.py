@@ -1,4 +1,4 @@
-"""Loads a model of transformers' straight into offloaded weights.
+"""Loads a model of transformers' straight into offloaded weights, and saves it from them.
 
 transformers still does the loading, so its renamings, conversions, ties and dtypes all apply. It is
 given a state dict of tensors that go from their files to the swap when it asks for them.
@@ -16,9 +16,11 @@ from transformers.utils.hub import cached_file
 
 from scrimp import _torch_private
 from scrimp._swap.port import Place
+from scrimp._swap.tensor import is_offloaded
 from scrimp.memory._files import WEIGHT_FILES, File, mapped_weights, shard_names
 from scrimp.memory._weights import Offloader
 
+_SMALLEST_SHARD = 64 << 20
 _HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -100,6 +102,20 @@ def from_pretrained(
             module.name_or_path = model.config.name_or_path = str(name)
     offloader.finish(model)
     return result
+
+
+def shard_bytes(model: Any) -> int | None:
+    """For an offloaded model, the size of the files to save it in. One is resident at a time."""
+    params = model.parameters() if isinstance(model, transformers.PreTrainedModel) else ()
+    sizes = [param.nbytes for param in params if is_offloaded(param)]
+    return max(_SMALLEST_SHARD, *sizes) if sizes else None
+
+
+def save_shards(model: Any, folder: Any, nbytes: int) -> None:
+    # transformers would load an earlier save's single file in preference to the shards.
+    for name in WEIGHT_FILES[:2]:
+        Path(folder, name).unlink(missing_ok=True)
+    model.save_pretrained(folder, max_shard_size=nbytes)
 
 
 def _weight_file(

@@ -6,13 +6,17 @@ A rank reads only its own file, so ranks need no shared disk. At another world s
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
+from scrimp._swap.snapshot import save_to_file
 from scrimp.distributed import ShardedOptimizer, merge_state_dicts
+from scrimp.distributed._checkpoint.full_state import merge_lazily
 from scrimp.integrations import _glue
 from scrimp.optim import FusedOptimizer
 from scrimp.optim._checkpoint import PACKED_KEY, StateDict, plain_groups, require_readable_version
@@ -72,12 +76,14 @@ def is_note(saved: StateDict) -> bool:
 
 
 def read(
-    noted: StateDict, stem: str, load: Callable[[str], Any], *, whole: bool = False
+    noted: StateDict, stem: str, load: Callable[[str], Any], optimizer: Optimizer | None = None
 ) -> StateDict:
-    """The state that a note stands for: as this rank can load it, or that of all ranks."""
+    """The state that a note stands for: as `optimizer` can load it, or else that of all ranks."""
     require_readable_version(noted[_KEY].get("format_version"), _FORMAT_VERSION)
     saved_size = noted[_KEY]["world_size"]
-    is_same = not whole and dist.is_initialized() and dist.get_world_size() == saved_size
+    is_same = (
+        optimizer is not None and dist.is_initialized() and dist.get_world_size() == saved_size
+    )
     names = [name(stem)] if is_same else [name(stem, r, saved_size) for r in range(saved_size)]
     try:
         parts: list[StateDict] = [load(path) for path in names]
@@ -86,28 +92,57 @@ def read(
             f"the optimizer's state was saved by {saved_size} ranks, and this one needs "
             f"{', '.join(names)} ({error}). Copy what is missing from the machine that wrote it"
         ) from None
-    return parts[0] if is_same else merge_state_dicts(parts)
+    if is_same:
+        return parts[0]
+    return (
+        merge_lazily(parts) if optimizer and _glue.is_ours(optimizer) else merge_state_dicts(parts)
+    )
 
 
 def load_file(path: str | os.PathLike[str]) -> Any:
     return torch.load(path, "cpu", weights_only=True)
 
 
+def map_file(path: str) -> Any:
+    """For a rank's file, whose tensors are all copied or merged before they are used."""
+    return torch.load(path, "cpu", weights_only=True, mmap=True)
+
+
+def may_map(optimizer: Optimizer) -> bool:
+    """Whether the trainer's own files can be mapped, since nothing would keep a tensor of theirs.
+
+    A scheduler keeps the rates that it loads, and a later save might overwrite their file.
+    """
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return _glue.is_ours(optimizer) and not any(isinstance(rate, Tensor) for rate in rates)
+
+
 def write(optimizer: Optimizer, stem: str) -> None:
     """Returns once every rank's file is whole."""
     if isinstance(optimizer, ShardedOptimizer):
         os.makedirs(os.path.dirname(stem), exist_ok=True)
-        with open(name(stem) + ".partial", "wb") as file:
-            torch.save(optimizer.state_dict(), file)
-        os.replace(file.name, name(stem))
+        save_to_file(optimizer.state_dict(), Path(name(stem)))
         dist.barrier()
 
 
 @contextmanager
-def saving_a_note(optimizer: Optimizer) -> Iterator[None]:
-    """Inside this block the trainer gets `stand_in` from `state_dict()`."""
-    with optimizer.register_state_dict_post_hook(stand_in):
+def saving_a_note(optimizer: Optimizer, path: Callable[[], str]) -> Iterator[None]:
+    """Inside this block the trainer gets `stand_in` from `state_dict()`, and writes it to `path`.
+
+    Its torch.save would make all offloaded state resident, so that is written as the block ends.
+    """
+    is_offloaded = any(group.get("offload") for group in optimizer.param_groups)
+    held: list[StateDict] = []
+
+    def hold_back(_: Optimizer, saved: StateDict) -> StateDict:
+        held[:] = [stand_in(optimizer, saved)]
+        return _advice(saved)
+
+    is_held = is_offloaded and isinstance(optimizer, FusedOptimizer)
+    with optimizer.register_state_dict_post_hook(hold_back if is_held else stand_in):
         yield
+    for saved in held:
+        save_to_file(saved, Path(path()))
 
 
 @contextmanager
@@ -117,7 +152,7 @@ def following_notes(optimizer: Optimizer, stem: Callable[[], str]) -> Iterator[N
     def follow(_: Optimizer, saved: StateDict) -> StateDict:
         if not is_note(saved):
             return saved
-        return read(saved, stem(), load_file)
+        return read(saved, stem(), map_file, optimizer)
 
     with optimizer.register_load_state_dict_pre_hook(follow, prepend=True):
         yield

@@ -162,7 +162,10 @@ def saved_states(
             yield number, param, group, states[name]
 
 
-def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Tensor, State]:
+def restore_states(
+    groups: list[Group], saved: StateDict, rule: Rule, live: dict[Tensor, State] | None = None
+) -> dict[Tensor, State]:
+    """Resident state takes its place in `live` as it is made, so that both are never held."""
     if "exchange" in saved["param_groups"][0]:
         raise ValueError(
             "the checkpoint is one rank's part of a ShardedOptimizer; use its full_state_dict()"
@@ -181,11 +184,15 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
             raise ValueError(f"{name} is a {type(state).__name__}, but must be a dict")
         if not is_ours and (strays := sorted(state.keys() - known(group))):
             raise ValueError(f"{name} has {strays}, so it is for another rule than {rule.name}")
-        _check_state(state, param, rule.for_group(group), name)
+        _check_state(dict(state), param, rule.for_group(group), name)
     restored, churn = {}, Churn()
     trim_heap()
-    for _, param, group, state in entries:
+    # A full disk has to leave all as it was, so what goes to a disk comes first.
+    for _, param, group, state in sorted(entries, key=lambda entry: entry[2]["offload"] is None):
+        state = dict(state)
         restored[param] = _copied(state, param, rule, group, group["state_bits"])
+        if live is not None and group["offload"] is None:
+            live[param] = restored[param]
         churn.add(param.nbytes)
         for key in (key for key in state if key not in known(group)):
             value = state[key]
@@ -193,7 +200,7 @@ def restore_states(groups: list[Group], saved: StateDict, rule: Rule) -> dict[Te
             restored[param][key] = (
                 value.to(param.device, copy=True) if is_tensor else copy.deepcopy(value)
             )
-    return restored
+    return {param: restored[param] for _, param, _, _ in entries}
 
 
 def _copied(state: State, param: Tensor, rule: Rule, group: Group, bits: int) -> State:

@@ -166,7 +166,7 @@ class FusedOptimizer(Optimizer):
         """
 
         def restore(saved: StateDict) -> dict[Tensor, Any]:
-            return _checkpoint.restore_states(self.param_groups, saved, self.rule)
+            return _checkpoint.restore_states(self.param_groups, saved, self.rule, self.state)
 
         _checkpoint.load(self, state_dict, self.rule, restore)
 

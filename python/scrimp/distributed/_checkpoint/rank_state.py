@@ -1,6 +1,7 @@
 """Saves one rank's part of an exchange's state, and loads a part or a full state into a new table.
 
-Neither communicates. Loading leaves the live table alone, so a refusal changes nothing.
+Neither communicates. Loading restores each parameter once on trial, so a refusal changes nothing.
+Then it empties the live table before it fills the new one, so that the two are never both held.
 """
 
 import json
@@ -11,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scrimp import _torch_private
 from scrimp._layout import ordered
+from scrimp._pages import Churn, release_mapped, trim_heap
 from scrimp.distributed._checkpoint.spec import (
     EXCHANGE_SPEC,
     Counts,
@@ -40,6 +43,8 @@ def save(
     table: ShardTable, counts: Counts, groups: Sequence[Group]
 ) -> tuple[dict[int, State], str]:
     """Each parameter's state under this rank's name, and the record."""
+    table.require_state()
+    trim_heap()  # What the last step freed makes room for whatever the saving needs.
     spec, entries = table.rule.spec, table.params.values()
     record = counts.saved() | {
         "kind": spec.kind,
@@ -67,34 +72,53 @@ def load(
     states: Mapping[int, State],
     groups: Sequence[Group],
     new_entry: NewEntry,
+    let_go: Callable[[], None] = lambda: None,
 ) -> tuple[ShardTable, Counts]:
-    """`states` are those of `saved`, by our numbers, and `groups` will apply after the load."""
+    """`states` are those of `saved`, by our numbers, and `groups` will apply after the load.
+
+    `let_go` is called once the checkpoint is known to fit, to drop any other hold on the old state.
+    """
     text = record_text(saved)
     if text is None:
         common = saved.get("pending", {})
         counts, owed = Counts.read(common, rates_of(groups)), by_number(common.get("params", {}))
         table = replace(live)
         table.place_new([new_entry(number) for number in sorted({*live.params, *states, *owed})])
-        parts = {
-            number: _reshard(table, entry, states.get(number, {}), owed.get(number, {}))
-            for number, entry in table.params.items()
-        }
     else:
         common = read_record(text)
         counts, table = (
             Counts.read(common, rates_of(groups)),
             _table_of_record(live, common, states, new_entry),
         )
-        parts = {number: states.get(number, {}).get(own_name(live), {}) for number in table.params}
-    for number, entry in table.params.items():
+
+    def fill(entry: ParamState) -> None:
+        state = states.get(entry.number, {})
+        if text is None:
+            part = _reshard(table, entry, state, owed.get(entry.number, {}))
+        else:
+            part = state.get(own_name(live), {})
         try:
-            if (part := parts[number]) is not None:
+            if part is not None:
                 _restore(table, entry, part, groups[entry.group])
         except ValueError as error:
             raise ValueError(
-                f"the checkpoint's state for parameter {number} does not fit: {error}"
+                f"the checkpoint's state for parameter {entry.number} does not fit: {error}"
             ) from None
         table.complete(entry, groups[entry.group])
+
+    churn = Churn()
+    trim_heap()
+    for entry in table.params.values():
+        fill(entry)
+        entry.state = {}
+        churn.add(4 * entry.size)
+    let_go()
+    live.empty()
+    trim_heap()
+    # The largest come first, while there is most room for their temporaries.
+    for entry in sorted(table.params.values(), key=lambda entry: -entry.size):
+        fill(entry)
+        churn.add(4 * entry.size)
     return table, counts
 
 
@@ -162,16 +186,24 @@ def _restore(table: ShardTable, entry: ParamState, part: State, group: Group) ->
                 f"its update has shape {tuple(update.shape)} and kept_share {kept_share!r}, but "
                 f"needs ({entry.size},) and a number"
             )
-        update = update.to(table.device, torch.float32, copy=True)
+        update = _copied(update, table.device, torch.float32)
         restored |= {"update": update, "kept_share": kept_share}
     found = {name: tuple(residual.shape) for name, residual in own.items()}
     needed = {name: (size,) for name, size in table.residual_sizes(entry, found).items()}
     if found != needed:
         raise ValueError(f"its residuals are {found}, but these settings need {needed}")
-    restored |= {k: v.to(table.device, table.residual_dtype, copy=True) for k, v in own.items()}
+    restored |= {k: _copied(v, table.device, table.residual_dtype) for k, v in own.items()}
     entry.state.update(restored)
     rest = {name: value for name, value in part.items() if name not in EXCHANGE_SPEC.extents}
     entry.state.update(table.rule.restored(rest, entry, group))
+    for array in _torch_private.tree_leaves(rest):
+        release_mapped(array)
+
+
+def _copied(array: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    copy = array.to(device, dtype, copy=True)
+    release_mapped(array)
+    return copy
 
 
 def _reshard(table: ShardTable, entry: ParamState, plain: State, owed: State) -> State | None:
@@ -182,15 +214,14 @@ def _reshard(table: ShardTable, entry: ParamState, plain: State, owed: State) ->
         raise ValueError("the checkpoint has small state; load its optimizer's export_state_dict()")
     part = table.rule.from_plain(own_share(plain, table.rule.spec, entry), owed.get("step"))
     zeros = {k: torch.zeros(n) for k, n in table.residual_sizes(entry).items() if k not in owed}
-    return (
-        part | zeros | own_share({k: owed[k] for k in owed.keys() - {"step"}}, EXCHANGE_SPEC, entry)
-    )
+    return zeros | own_share(owed, EXCHANGE_SPEC, entry) | part
 
 
 def own_share(state: State, spec: StateSpec, entry: ParamState) -> State:
     """What this rank keeps of entries that have the parameter's shape."""
-    share, param = dict(state), entry.param
+    share, param = State(), entry.param
     for name, value in state.items():
+        share[name] = value
         extent = spec.extent(name, value, param.dim())
         if extent == "shared" or value is None:
             continue
@@ -202,6 +233,7 @@ def own_share(state: State, spec: StateSpec, entry: ParamState) -> State:
         shard = _shard_of(value, param) if _shards.is_dtensor(param) else value
         flat = ordered(shard.detach().to_dense(), entry.order).contiguous().view(-1).float()
         share[name] = entry.own_part(flat) if extent == "owned" else flat
+        release_mapped(value)
     return share
 
 

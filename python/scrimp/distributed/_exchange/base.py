@@ -111,6 +111,7 @@ class Exchange(ABC):
         self._before_submit()
         facts, error = [], None
         try:
+            self.table.require_state()
             facts = prepare()
         except Exception as caught:
             error = caught

@@ -62,7 +62,7 @@ class StripedExchange(Exchange):
         super().restart(table, counts)
         self._buckets: list[Bucket] = []
         self._buckets_are_for: object = None
-        self._scaled_widths: dict[int, int] = {}
+        self._scaled_widths: Mapping[int, int] = {}
         self._has_compared_layouts = False
 
     def send_ready(self, used: Set[int] | None = None, may_wait: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -164,6 +164,9 @@ class ShardTable:
     description: str = field(default="no placements", init=False)
     """What decides the partition, in words for the ranks to compare."""
     columns: ColumnScales = field(default_factory=ColumnScales, init=False)
+    is_emptied: bool = field(default=False, init=False)
+    _widths: dict[int, int] = field(default_factory=dict, init=False)
+    _widths_version: int = field(default=0, init=False)
 
     def place_new(self, entries: Sequence[ParamState]) -> None:
         """Gives the entries buckets of their own, last first, as a backward finishes them."""
@@ -197,13 +200,18 @@ class ShardTable:
     def whole_costs(self) -> dict[int, int]:
         return {n: entry.whole_cost for n, entry in self.params.items() if entry.whole_cost}
 
-    def scaled_widths(self) -> dict[int, int]:
+    def scaled_widths(self) -> Mapping[int, int]:
         """The width of each matrix whose route needs scales for its columns."""
-        return {
-            number: entry.row_width
-            for number, entry in self.params.items()
-            if entry.is_matrix and entry.size and entry.route.is_balanced
-        }
+        if self._widths_version != self.version:
+            self._widths_version, self._widths = (
+                self.version,
+                {
+                    number: entry.row_width
+                    for number, entry in self.params.items()
+                    if entry.is_matrix and entry.size and entry.route.is_balanced
+                },
+            )
+        return self._widths
 
     def reroute(self, entry: ParamState, route: Route) -> None:
         if route != entry.route:
@@ -236,6 +244,16 @@ class ShardTable:
         self.complete(entry, group)
         # A batch's entries all have the same residuals, and that may have changed.
         self.version += 1
+
+    def empty(self) -> None:
+        """Lets go of all state, for the table that a checkpoint is about to fill."""
+        self.is_emptied = True
+        for entry in self.params.values():
+            entry.state = {}
+
+    def require_state(self) -> None:
+        if self.is_emptied:
+            raise RuntimeError("a load_state_dict() was interrupted; load the checkpoint again")
 
     def count_step(self, numbers: Iterable[int]) -> list[ParamState]:
         """Counts a step for these parameters, and returns their entries in order."""

@@ -9,7 +9,6 @@
 rule, and the timing decides only when each stage runs.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +22,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from scrimp._swap.snapshot import with_plain_tensors
+from scrimp._pages import trim_heap
+from scrimp._swap.port import Place
+from scrimp._swap.snapshot import Keeper, with_plain_tensors
 from scrimp._wrappers import live_modules
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks
@@ -42,6 +43,7 @@ from scrimp.distributed._sharded.drift import DriftWatch
 from scrimp.distributed._sharded.edits import Edits
 from scrimp.distributed._sharded.groups import ParamGroups, check_group, in_memory_order, listed
 from scrimp.distributed._sharded.owners import StepContext, refuse_extras_beyond
+from scrimp.distributed._sharded.skips import Skips
 from scrimp.distributed._sharded.timing import Blocking, DoubleBuffer, Overlap, check_timing
 from scrimp.distributed._sharded.wrappers import Wrappers
 from scrimp.optim import _checkpoint
@@ -137,11 +139,12 @@ class ShardedOptimizer(Optimizer):
             self._timing = Overlap(ranks, self._submit_early, grad_scaler, free_gradients)
         if double_buffer:
             self._timing = DoubleBuffer(ranks)
-        self._max_skips, self._consecutive_skips, self._has_warned = max_consecutive_skips, 0, False
+        self._skips = Skips(max_consecutive_skips, comm.rank)
         self._due: update.Update | None = None
         self._is_just_loaded = False
         self._due_clip: Clip | None = None
         self._last_clip: Clip | None = None
+        trim_heap()  # Loading or moving the model has often left gaps that the state cannot use.
         self._admit()
         self._is_constructed = True
 
@@ -160,9 +163,9 @@ class ShardedOptimizer(Optimizer):
             submit, found_inf = partial(self._submit, groups), getattr(self, "found_inf", None)
             vote = exchange.vote(len(groups.params), submit, [clipping], found_inf)
             if not vote.is_finite:
-                self._skip(vote)
+                self._skips.add(vote)
                 return loss
-            self._consecutive_skips = 0
+            self._skips.in_a_row = 0
             self._drift.check()
             with exchange.ending_on_error():
                 # 2. Each rank encodes its gradients, and sends each stripe to its owner.
@@ -262,11 +265,16 @@ class ShardedOptimizer(Optimizer):
         with self.register_state_dict_post_hook(describe, prepend=True):
             return super().state_dict()
 
-    def full_state_dict(self) -> StateDict:
-        """All ranks' state, on every rank's CPU: for any world size, or for a plain optimizer."""
-        comm = self._mesh.comm
+    def full_state_dict(self, directory: Place | None = None) -> StateDict:
+        """All ranks' state, on every rank's CPU: for any world size, or for a plain optimizer.
+
+        With a `directory`, its arrays are mapped from a file there. Write it with `memory.save`.
+        """
+        comm, params = self._mesh.comm, self._params
+        with comm.agreeing():
+            keep = Keeper(directory)
         part = {comm.rank: self.state_dict()}
-        return full_state.merge(part, lambda t: comm.all_reduce(t.to(comm.device)), self._params)
+        return full_state.merge(part, lambda t: comm.all_reduce(t.to(comm.device)), params, keep)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own part, a full state dict, or a plain optimizer's.
@@ -280,9 +288,12 @@ class ShardedOptimizer(Optimizer):
             new_entry = partial(ParamGroups(live).new_entry, self._owner)
             states = {n: state for n, _, _, state in _checkpoint.saved_states(live, saved)}
             groups = _checkpoint.merged_groups(live, saved, self._owner.rules)
-            table, counts = rank_state.load(self._exchange.table, saved, states, groups, new_entry)
+            self._exchange.require_idle("loading")
+            table, counts = rank_state.load(
+                self._exchange.table, saved, states, groups, new_entry, self._forget_state
+            )
             self._exchange.restart(table, counts)
-            self._consecutive_skips, self._due, self._is_just_loaded = 0, None, True
+            self._skips.in_a_row, self._due, self._is_just_loaded = 0, None, True
             saved_groups.extend(saved["param_groups"])
             return {entry.param: self._owner.shown(entry) for entry in table.params.values()}
 
@@ -341,19 +352,9 @@ class ShardedOptimizer(Optimizer):
         exchange.send_ready()
         return True
 
-    def _skip(self, vote: Vote) -> None:
-        self._consecutive_skips += 1
-        where = "another rank" if vote.is_own_finite else f"rank {self._mesh.comm.rank}"
-        cause = f"a gradient on {where} is inf or NaN, or too large to square"
-        if self._consecutive_skips >= self._max_skips:
-            raise FloatingPointError(
-                f"skipped {self._consecutive_skips} steps in a row: {cause}. Lower the learning "
-                "rate or check the data; max_consecutive_skips sets this limit"
-            )
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"every rank skipped a step: {cause}. stats() counts further skips"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _forget_state(self) -> None:
+        self.state = defaultdict(dict)
+        self._edits.note(self.state)
 
     def _follow_groups(self, groups: ParamGroups, trained: Iterable[int]) -> None:
         """The part of following the user's edits that all ranks have to do together."""

@@ -1,13 +1,15 @@
 """The last stage of a sharded step: weights = weights * kept_share + the decoded update."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from scrimp import _ops
 from scrimp._layout import Staging
+from scrimp._pages import untouched_zeros
 from scrimp.distributed._exchange.bucket import PacketBatch
 from scrimp.distributed._exchange.table import ParamState, ShardTable
 from scrimp.optim._rule import Group
@@ -50,7 +52,9 @@ def to_save(
 
     Zeros stand for nothing, since distributed checkpoint loads only the keys that it sees.
     """
-    zeros = partial(torch.zeros, dtype=torch.float32, device=table.device)
+    zeros: Callable[[int], Tensor] = untouched_zeros
+    if due is not None:
+        zeros = partial(torch.zeros, dtype=torch.float32, device=table.device)
     updates = {
         n: zeros(entry.size) for n, entry in table.params.items() if "update" not in entry.state
     }

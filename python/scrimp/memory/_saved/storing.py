@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
+from scrimp._pages import hold_down
 from scrimp._torch_private import recording as _private
 from scrimp.memory._saved.guards import Guard, Kept, Restored, View, is_storable
 from scrimp.memory._saved.hooks import SavedTensorHooks, exclusive_hooks
@@ -22,6 +23,7 @@ from scrimp.memory._saved.undo import Undo
 from scrimp.memory._saved.weights import WeightWatch, follow_modules
 
 _POLLED_AT_ONCE = 16
+_LEAST_WORTH_A_LOOK = 1 << 16
 
 
 class Method(NamedTuple):
@@ -35,12 +37,22 @@ class Method(NamedTuple):
 class _Stored(Guard):
     """Holds a saved tensor's storage until `store`, and from then on only a copy."""
 
-    __slots__ = ("_alive", "_flush", "_method", "_nbytes", "_restore", "_view", "storage")
+    __slots__ = (
+        "_alive",
+        "_flush",
+        "_is_on_cpu",
+        "_method",
+        "_nbytes",
+        "_restore",
+        "_view",
+        "storage",
+    )
 
     def __init__(self, tensor: Tensor, method: Method, flush: Callable[[], None]) -> None:
         super().__init__(tensor)
         self._view, self._method, self._flush = View.of(tensor), method, flush
         self.storage: UntypedStorage | None = tensor.untyped_storage()
+        self._is_on_cpu = tensor.is_cpu
         self._alive = weakref.ref(tensor.untyped_storage())
 
     def store(self, copies: list[Any]) -> bool:
@@ -51,7 +63,13 @@ class _Stored(Guard):
         if (restore := self._method.store(self._view.over(self.storage), copies)) is None:
             return False
         self._restore, self._nbytes, self.storage = restore, self.storage.nbytes(), None
+        self._hold_down(0)
         return True
+
+    def _hold_down(self, coming: int) -> None:
+        """Otherwise glibc would keep much of what storing has freed."""
+        if self._is_on_cpu and self._nbytes >= _LEAST_WORTH_A_LOOK:
+            hold_down(coming)
 
     def _tensor(self) -> Tensor:
         self._flush()
@@ -59,6 +77,7 @@ class _Stored(Guard):
             return self._view.over(self.storage)
         storage = self._alive()
         if storage is None or storage.nbytes() < self._nbytes:
+            self._hold_down(self._nbytes)
             return self._restore()
         current = self._view.over(storage)
         if self._method.is_exact:
