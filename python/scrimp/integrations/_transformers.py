@@ -11,16 +11,19 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.serialization import config as loading
 
 from scrimp import memory, optim
 from scrimp.distributed import ShardedOptimizer
-from scrimp.integrations import _clipping, _glue, _rank_files
+from scrimp.integrations import _clipping, _glue, _lean, _pretrained, _rank_files
 from scrimp.integrations._accelerate import require_data_parallel
 
 # Trainer has no public way to change these.
 OVERRIDDEN = (
     "_clip_grad_norm",
     "_get_grad_norm",
+    "_wrap_model",
+    "_save",
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
 )
@@ -105,7 +108,9 @@ class Trainer(transformers.Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """As Trainer's, with the loss inside the budget."""
         self._plan_for_the_model()
+        is_held_down = self.plan is None and isinstance(self._inner_optimizer, ShardedOptimizer)
         with (
+            _lean.holding_the_heap_down(self.model if is_held_down else None),
             _glue.accumulating([] if self.accelerator.sync_gradients else [self._inner_optimizer]),
             self.plan.step() if self.plan else contextlib.nullcontext(),
         ):
@@ -160,12 +165,28 @@ class Trainer(transformers.Trainer):
             return grad_norm
         return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
 
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+        if training and self.optimizer is not None and _glue.is_ours(self.optimizer):
+            # Otherwise Accelerate would copy all the state, to move it to where it already belongs.
+            self.optimizer = self.accelerator.prepare(self.optimizer, device_placement=[False])
+        wrapped = super()._wrap_model(model, training, dataloader)
+        is_sharded = training and isinstance(self._inner_optimizer, ShardedOptimizer)
+        if is_sharded and wrapped is self.model and not self.is_distributed_loading_by_transformers:
+            return _lean.prepare_for_attaching(self.accelerator, wrapped)
+        return wrapped
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        shard_bytes = _pretrained.shard_bytes(self.model) if state_dict is None else None
+        super()._save(output_dir, {} if shard_bytes else state_dict)
+        if shard_bytes and self.args.should_save:
+            _pretrained.save_shards(self.model, output_dir or self.args.output_dir, shard_bytes)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer = self._inner_optimizer
         _rank_files.write(optimizer, _rank_files.stem_in(output_dir))
         if self.args.should_save and self.args.process_index > 0:
             self._save_missing_weights(Path(output_dir))
-        with _rank_files.saving_a_note(optimizer):
+        with _rank_files.saving_a_note(optimizer, lambda: _rank_files.stem_in(output_dir) + ".pt"):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_missing_weights(self, folder: Path) -> None:
@@ -175,5 +196,6 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         stem = partial(_rank_files.stem_in, checkpoint or "")
-        with _rank_files.following_notes(self._inner_optimizer, stem):
+        mapping = {"load.mmap": True} if _rank_files.may_map(self._inner_optimizer) else {}
+        with _rank_files.following_notes(self._inner_optimizer, stem), loading.patch(mapping):  # type: ignore[attr-defined]
             super()._load_optimizer_and_scheduler(checkpoint)
