@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
 from bench import pretrained, slow_link
-from bench.memory.peak import process_peak, returning_memory
+from bench.memory.peak import process_peak
 from bench.models import warm_up_and_decay
 from bench.ranks import on_ranks, require_identical_replicas
 from scrimp.bench.report import Row, positive
@@ -40,9 +40,8 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     settings = arguments.device, arguments.rows, arguments.budget
     rows = on_ranks(_race, 2, *settings, _UNTIMED_STEPS + arguments.steps)
     if not arguments.no_peaks:
-        with returning_memory():
-            for row, name in zip(rows, _CONTENDERS, strict=True):
-                row["peak of a rank, MiB"] = on_ranks(_peak, 2, *settings, name) / 2**20
+        for row, name in zip(rows, _CONTENDERS, strict=True):
+            row["peak of a rank, MiB"] = on_ranks(_peak, 2, *settings, name) / 2**20
     return list(rows)
 
 

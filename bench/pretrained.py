@@ -48,6 +48,10 @@ class Passages:
         first = (step * dist.get_world_size() + dist.get_rank()) * rows
         return self._loss(model, [training[n % len(training)] for n in range(first, first + rows)])
 
+    def rows(self, count: int) -> Tensor:
+        """The first that are for training."""
+        return self._tokens(self._texts[_HELD_OUT:][:count])
+
     @torch.no_grad()
     def validation_loss(self, model: nn.Module) -> float:
         own = self._texts[dist.get_rank() : _HELD_OUT : dist.get_world_size()]
@@ -55,8 +59,11 @@ class Passages:
         dist.all_reduce(total)
         return total.item() / _HELD_OUT
 
-    def _loss(self, model: nn.Module, texts: list[str]) -> Tensor:
+    def _tokens(self, texts: list[str]) -> Tensor:
         rows = [self._tokenizer(text).input_ids[:TOKENS] for text in texts]
-        tokens = torch.tensor([row[: min(map(len, rows))] for row in rows], device=self._device)
+        return torch.tensor([row[: min(map(len, rows))] for row in rows], device=self._device)
+
+    def _loss(self, model: nn.Module, texts: list[str]) -> Tensor:
+        tokens = self._tokens(texts)
         loss: Tensor = model(tokens, labels=tokens).loss
         return loss

@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench.memory import budget, capped, exactness, lengths, lossy, optimizers, swap
+from bench.memory import budget, capped, exactness, lengths, lossy, optimizers, swap, trainer
 from scrimp.bench.report import Row, add_directory_argument
 
 _SUITES = {
@@ -10,6 +10,7 @@ _SUITES = {
     "lossy": lossy,
     "swap": swap,
     "capped": capped,
+    "trainer": trainer,
     "budget": budget,
     "lengths": lengths,
     "exact": exactness,

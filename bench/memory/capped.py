@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import scrimp
-from bench.memory.peak import process_peak, returning_memory
+from bench.memory.peak import process_peak
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
 
@@ -25,11 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> list[Row]:
     cap, directory = arguments.cap, arguments.directory
     layers = -(-3 * cap // _BYTES_PER_LAYER)
-    with returning_memory():
-        rows = [
-            on_ranks(_train, 1, arguments.device, layers, limit, to)
-            for limit, to in ((None, None), (cap, None), (cap, directory))
-        ]
+    rows = [
+        on_ranks(_train, 1, arguments.device, layers, limit, to)
+        for limit, to in ((None, None), (cap, None), (cap, directory))
+    ]
     if rows[0]["last loss"] != rows[2]["last loss"]:
         raise AssertionError(f"offloading changed the loss: {rows}")
     return rows

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import scrimp
 from bench.data import FASHION_MNIST, load_fashion_mnist
-from bench.memory.peak import peak_rise, returning_memory, status_bytes
+from bench.memory.peak import Baseline, status_bytes
 from bench.models import convolutional, warm_up_and_decay
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
@@ -50,7 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lossy-models", nargs="+", choices=_MODELS, default=list(_MODELS))
     lossy = list(_SETTINGS)[1:]
     parser.add_argument("--lossy-settings", nargs="+", choices=lossy, default=lossy[:1])
-    parser.add_argument("--lossy-seeds", nargs="+", type=int, default=[0, 1, 2], metavar="SEED")
+    parser.add_argument(
+        "--lossy-seeds",
+        nargs="*",
+        type=int,
+        default=[0, 1, 2],
+        help="with none, nothing is trained",
+    )
     parser.add_argument("--lossy-steps", type=positive, default=940, help="940 is two epochs")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
 
@@ -63,8 +69,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     settings = ["exact", *arguments.lossy_settings]
     rows: list[Row] = []
     for name in arguments.lossy_models:
-        with returning_memory():
-            memory = on_ranks(_memory, 1, device, name, settings, folder)
+        memory = {each: on_ranks(_memory, 1, device, name, each, folder) for each in settings}
         model, batch = _MODELS[name]().to(device), (train[0][:_BATCH], train[1][:_BATCH])
         steps = {setting: partial(_step, model, batch, setting) for setting in settings}
         times = interleaved_medians(steps, device, rounds=30)
@@ -83,7 +88,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
                     "times smaller": memory["exact"][0] / saved,
                     "peak, MB": peak / 1e6,
                     "ms a step": 1e3 * times[setting],
-                    "accuracy, %": statistics.mean(scores),
+                    "accuracy, %": statistics.mean(scores) if scores else None,
                     "deviation": statistics.stdev(scores) if len(scores) > 1 else None,
                 }
             )
@@ -104,10 +109,8 @@ def _step(model: nn.Module, batch: _Data, setting: str) -> None:
     _loss(model, batch, setting).backward()
 
 
-def _memory(
-    device: torch.device, name: str, settings: list[str], folder: Path
-) -> dict[str, list[int]]:
-    """For each setting, the bytes that a forward leaves held, and the peak of a whole step."""
+def _memory(device: torch.device, name: str, setting: str, folder: Path) -> tuple[int, int]:
+    """The bytes that a forward leaves held, and the peak of that step and the next two."""
 
     def in_use() -> int:
         is_cuda = device.type == "cuda"
@@ -115,16 +118,14 @@ def _memory(
 
     images, labels = _load(folder, "t10k", device)
     model, batch = _MODELS[name]().to(device), (images[:_MEASURED_BATCH], labels[:_MEASURED_BATCH])
-    figures = {}
-    for setting in settings:
-        # The first step loads code and allocates the gradients.
+    _step(model, batch, setting)  # This loads code and allocates the gradients.
+    baseline, before = Baseline(device), in_use()
+    loss = _loss(model, batch, setting)
+    saved = in_use() - before
+    loss.backward()
+    for _ in range(2):
         _step(model, batch, setting)
-        before = in_use()
-        loss = _loss(model, batch, setting)
-        saved = in_use() - before
-        del loss
-        figures[setting] = [saved, peak_rise(partial(_step, model, batch, setting), device)]
-    return figures
+    return saved, baseline.rise()
 
 
 def _trained(name: str, setting: str, data: _Data, seed: int, steps: int) -> nn.Module:

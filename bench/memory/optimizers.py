@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from bench.memory.peak import peak_rise, returning_memory
+from bench.memory.peak import peak_rise
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
 from scrimp.bench.workload import DEFAULT_SIZE, gpt2_tensors
@@ -28,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> list[Row]:
-    with returning_memory():
-        return on_ranks(_measure, 2, arguments.device, arguments.size)
+    return on_ranks(_measure, 2, arguments.device, arguments.size)
 
 
 def _measure(device: torch.device, size: int) -> list[Row]:

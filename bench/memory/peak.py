@@ -32,6 +32,13 @@ def process_peak(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if is_gpu else status_bytes("VmHWM")
 
 
+def forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 class Baseline:
     """What the process holds now, once it has handed back what it has freed.
 
@@ -47,10 +54,7 @@ class Baseline:
         self.forget_peak()
 
     def forget_peak(self) -> None:
-        if self._is_gpu:
-            torch.cuda.reset_peak_memory_stats(self._device)
-        else:
-            Path("/proc/self/clear_refs").write_text("5")
+        forget_peak(self._device)
 
     def rise(self) -> int:
         """How far above it the process has been, since `forget_peak`."""

@@ -2,17 +2,18 @@
 
 import argparse
 import contextlib
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from bench.memory.peak import peak_rise, returning_memory
-from bench.ranks import on_ranks
+from bench.memory.contender import Contender
+from bench.memory.models import Workload
 from scrimp.bench import swapping
 from scrimp.bench.report import Row, positive
-from scrimp.bench.timing import interleaved_medians
 from scrimp.memory import offload_activations
 
 _ENGINE_BYTES = 768 << 20
@@ -24,38 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> list[Row]:
     device, directory, rounds = arguments.device, arguments.directory, arguments.swap_rounds
-    with returning_memory():
-        peaks, saved_bytes = on_ranks(_peaks, 1, device, directory)
-    times = on_ranks(_times, 1, device, directory, saved_bytes, rounds)
-    floor = max(times["plain"], times.pop("disk"))
-    rows: list[Row] = [
-        {
-            "op": "BERT-base, 8x128",
-            "contender": name,
-            "ms": 1e3 * times[name],
-            "peak, MiB": peak / 2**20,
-            "% of plain": 100 * peak / peaks["plain"],
-            "x floor": times[name] / (floor if name == "files" else times["plain"]),
-        }
-        for name, peak in peaks.items()
-    ]
+    rows = _steps(device, directory, rounds)
     for to in [directory, *["cpu"] * (device.type == "cuda")]:
         rows += swapping.measure(to, _ENGINE_BYTES, device, rounds)
     return rows
 
 
-def _steps(device: torch.device, directory: str) -> dict[str, Callable[[], None]]:
-    from transformers import BertConfig, BertModel
-
-    torch.manual_seed(0)
-    model = BertModel(BertConfig()).to(device).train()
-    tokens = torch.randint(1000, (8, 128), device=device)
-
-    def step(context: Callable[[], Any]) -> None:
-        with context():
-            loss = model(tokens).last_hidden_state.square().mean()
-        loss.backward()
-
+def _steps(device: torch.device, directory: str, rounds: int) -> list[Row]:
+    """Each contender has an ordinary process, and they take turns."""
     contexts: dict[str, Callable[[], Any]] = {
         "plain": contextlib.nullcontext,
         "save_on_cpu": partial(torch.autograd.graph.save_on_cpu, device.type == "cuda"),
@@ -63,27 +40,38 @@ def _steps(device: torch.device, directory: str) -> dict[str, Callable[[], None]
     }
     if device.type == "cuda":
         contexts["pinned"] = partial(offload_activations, "cpu")
-    steps: dict[str, Callable[[], None]] = {n: partial(step, c) for n, c in contexts.items()}
-    steps["plain"]()  # From here on the gradients are allocated.
-    return steps
+    with contextlib.ExitStack() as stack:
+        contenders = [
+            stack.enter_context(Contender(partial(_bert, context), device, "plain"))
+            for context in contexts.values()
+        ]
+        turns = [[contender.step(number) for contender in contenders] for number in range(rounds)]
+    steps = dict(zip(contexts, zip(*turns, strict=True), strict=True))
+    peaks = {name: max(step.peak for step in own) for name, own in steps.items()}
+    times = {name: statistics.median(step.seconds for step in own) for name, own in steps.items()}
+    cpu = {name: statistics.median(step.cpu_seconds for step in own) for name, own in steps.items()}
+    return [
+        {
+            "op": "BERT-base, 8x128",
+            "contender": name,
+            "ms": 1e3 * times[name],
+            "peak, MiB": peaks[name] / 2**20,
+            "% of plain": 100 * peaks[name] / peaks["plain"],
+            "x plain": times[name] / times["plain"],
+            "x plain, CPU": cpu[name] / cpu["plain"],
+        }
+        for name in contexts
+    ]
 
 
-def _peaks(device: torch.device, directory: str) -> tuple[dict[str, int], int]:
-    """Each contender's peak, and the bytes that Linux saw written in a step with files."""
-    peaks, written = {}, {}
-    for name, step in _steps(device, directory).items():
-        before = _bytes_written()
-        peaks[name] = peak_rise(step, device)
-        written[name] = _bytes_written() - before
-    return peaks, written["files"]
+def _bert(context: Callable[[], Any], device: torch.device) -> Workload:
+    from transformers import BertConfig, BertModel
 
+    tokens = torch.randint(1000, (8, 128), device=device)
 
-def _bytes_written() -> int:
-    with open("/proc/self/io") as counts:
-        return next(int(line.split()[1]) for line in counts if line.startswith("wchar"))
+    def loss(model: nn.Module) -> Tensor:
+        with context():
+            result: Tensor = model(tokens).last_hidden_state.square().mean()
+        return result
 
-
-def _times(device: torch.device, directory: str, saved_bytes: int, rounds: int) -> dict[str, float]:
-    with swapping.direct_io(directory, saved_bytes) as disk:
-        runs = {"disk": lambda: (disk["out"](), disk["back"]()), **_steps(device, directory)}
-        return interleaved_medians(runs, device, rounds)
+    return Workload(BertModel(BertConfig()).to(device).train(), loss, lambda _: False)
