@@ -79,13 +79,14 @@ def run(arguments: argparse.Namespace) -> list[Row]:
                 for seed in arguments.lossy_seeds
             ]
             print(f"{name}, {setting}: {scores}", file=sys.stderr)
-            saved, peak = memory[setting]
+            saved, resident, peak = memory[setting]
             rows.append(
                 {
                     "model": name,
                     "activations": setting,
                     "saved, MB": saved / 1e6,
                     "times smaller": memory["exact"][0] / saved,
+                    "resident, MB": resident / 1e6,
                     "peak, MB": peak / 1e6,
                     "ms a step": 1e3 * times[setting],
                     "accuracy, %": statistics.mean(scores) if scores else None,
@@ -109,8 +110,8 @@ def _step(model: nn.Module, batch: _Data, setting: str) -> None:
     _loss(model, batch, setting).backward()
 
 
-def _memory(device: torch.device, name: str, setting: str, folder: Path) -> tuple[int, int]:
-    """The bytes that a forward leaves held, and the peak of that step and the next two."""
+def _memory(device: torch.device, name: str, setting: str, folder: Path) -> list[int]:
+    """The bytes that a forward leaves in use and resident, and the peak of two steps."""
 
     def in_use() -> int:
         is_cuda = device.type == "cuda"
@@ -120,12 +121,14 @@ def _memory(device: torch.device, name: str, setting: str, folder: Path) -> tupl
     model, batch = _MODELS[name]().to(device), (images[:_MEASURED_BATCH], labels[:_MEASURED_BATCH])
     _step(model, batch, setting)  # This loads code and allocates the gradients.
     baseline, before = Baseline(device), in_use()
-    loss = _loss(model, batch, setting)
-    saved = in_use() - before
-    loss.backward()
     for _ in range(2):
         _step(model, batch, setting)
-    return saved, baseline.rise()
+    peak, loss = baseline.rise(), _loss(model, batch, setting)
+    resident = in_use() - before
+    Baseline(device)  # This hands back what is resident but free.
+    saved = in_use() - before
+    del loss
+    return [saved, resident, peak]
 
 
 def _trained(name: str, setting: str, data: _Data, seed: int, steps: int) -> nn.Module:

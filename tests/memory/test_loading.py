@@ -2,6 +2,7 @@
 
 import json
 import mmap
+from functools import partial
 
 import pytest
 import torch
@@ -205,6 +206,35 @@ def test_releasing_pages_loses_no_write(tmp_path):
         tensor[100_000] = 5
         _pages.release_mapped(tensor)
         assert tensor[100_000] == 5
+
+
+def _swapped_rises(_, folder):
+    """Each tensor has 2 MiB, which glibc would keep, and a plain step saves 64 of them."""
+    model = nn.Sequential(*(each for _ in range(64) for each in (nn.Linear(64, 64), nn.Tanh())))
+    batch = torch.randn(8192, 64)
+
+    def steps(context):
+        for _ in range(2):
+            with context():
+                loss = model(batch).sum()
+            loss.backward()
+
+    contexts = (
+        lambda: memory.offload_activations(folder, max_in_flight=4 << 20),
+        lambda: memory.compress_activations(2),
+    )
+    rises = []
+    for context in contexts:
+        with context():
+            model(batch[:128]).sum().backward()  # Code is paged in as it first runs.
+        _pages.trim_heap()
+        rises.append(peak_rise(partial(steps, context), torch.device("cpu")) / (64 * batch.nbytes))
+    return rises
+
+
+def test_what_swapping_and_compression_free_leaves_the_process(tmp_path):
+    [rises] = on_ranks(_swapped_rises, 1, tmp_path)
+    assert max(rises) < 0.5, rises
 
 
 def _rises(_, folder):
