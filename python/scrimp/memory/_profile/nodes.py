@@ -130,7 +130,20 @@ def _cost(
     saved = tuple(save.nbytes for save in saves)
     sizes = hidden, tuple(incoming), outgoing, saved, tuple(traced.root_slots)
     signature = traced.name, origin[0][1].signature if origin else None, sizes
+    if (scratch := getattr(node, "scrimp_scratch", None)) is not None:
+        return costs.lookup(signature, lambda: _declared(traced, node, incoming, scratch))
     return costs.lookup(signature, lambda: _guess(traced, incoming, saved, hidden))
+
+
+def _declared(traced: TracedNode, node: Node, incoming: list[int], scratch: int) -> NodeCost:
+    """Our own functions tell their temporaries, and the slot of a gradient that they pass on."""
+    slot = getattr(node, "scrimp_passes_on", None)
+    gradients = [
+        edge and Gradient(edge.nbytes, ~index if slot is None else slot)
+        for index, edge in enumerate(traced.edges)
+    ]
+    new = sum(gradient.nbytes for gradient in gradients if gradient and gradient.shares < 0)
+    return NodeCost(gradients, new + scratch, 0, incoming)
 
 
 def _guess(node: TracedNode, incoming: list[int], saved: Sequence[int], hidden: int) -> NodeCost:
