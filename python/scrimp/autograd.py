@@ -12,8 +12,17 @@ from scrimp._layout import Order, memory_order, ordered, require_supported
 from scrimp.codecs import Codec
 from scrimp.codecs._codec import check_input, require_codec
 from scrimp.memory._saved.checkpoint import checkpoint
+from scrimp.memory._vocabulary.embedding import tied_embedding
+from scrimp.memory._vocabulary.loss import linear_cross_entropy
 
-__all__ = ["checkpoint", "compress_grad", "dropout", "relu"]
+__all__ = [
+    "checkpoint",
+    "compress_grad",
+    "dropout",
+    "linear_cross_entropy",
+    "relu",
+    "tied_embedding",
+]
 
 _Scales = tuple[float | None, float | None]
 """For the forward, and for every backward."""

@@ -6,14 +6,17 @@ from scrimp.memory._planning.budget import BudgetError
 from scrimp.memory._saved.compress import compress_activations
 from scrimp.memory._saved.offload import offload_activations
 from scrimp.memory._swapper import Swapped, Swapper
+from scrimp.memory._vocabulary.hooks import ChunkedLoss, chunk_loss
 from scrimp.memory._weights import build_offloaded, offload_weights
 
 __all__ = [
     "BudgetError",
+    "ChunkedLoss",
     "Plan",
     "Swapped",
     "Swapper",
     "build_offloaded",
+    "chunk_loss",
     "compress_activations",
     "fit",
     "load_weights",

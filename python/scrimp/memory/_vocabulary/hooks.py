@@ -1,0 +1,143 @@
+"""`chunk_loss`, and the hooks that it puts on one model."""
+
+import inspect
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from scrimp.memory._vocabulary.logits import Call, StandIn, UnsupportedModel
+
+_LABELS = ("labels", "shift_labels")
+
+
+def chunk_loss(model: nn.Module) -> "ChunkedLoss":
+    """Makes a Hugging Face language model compute its loss without whole logits.
+
+    A tied embedding then also has one dense gradient in place of three. Only calls with `labels`
+    change. Their loss and gradients differ by rounding, and the logits that they return are
+    computed if and when something reads them. A second call on the same model replaces the first.
+
+    Args:
+        model: one that has `get_output_embeddings()`, or peft's or DDP's wrapper of one. It is not
+            changed but for some hooks.
+
+    Raises:
+        TypeError: if its head is no plain linear layer, or from a forward that needs whole logits.
+    """
+    return ChunkedLoss(model)
+
+
+class _Calls(threading.local):
+    """For each model that is running on this thread, its call, or None if that has no labels."""
+
+    def __init__(self) -> None:
+        self.running: weakref.WeakKeyDictionary[ChunkedLoss, Call | None]
+        self.running = weakref.WeakKeyDictionary()
+
+
+_calls = _Calls()
+_in_force: weakref.WeakKeyDictionary[nn.Module, weakref.ref["ChunkedLoss"]]
+_in_force = weakref.WeakKeyDictionary()
+
+
+class ChunkedLoss:
+    """The hooks that `chunk_loss` has put on a model. A copy of the model gets its own.
+
+    Pickled models name this class, so it has to stay in this module.
+
+    Attributes:
+        saved_bytes: about what the latest call with labels would have needed without it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+        while isinstance(model, DistributedDataParallel):
+            model = model.module
+        self._name, heads = type(model).__name__, _heads_of(model)
+        if (earlier := chunked_loss_of(model)) is not None:
+            earlier.remove()
+        _in_force.update(dict.fromkeys(heads, weakref.ref(self)))
+        names = list(inspect.signature(model.forward).parameters)
+        self._position = names.index("labels") if "labels" in names else None
+        weights = {id(head.weight) for head in heads}
+        tied = [
+            m for m in model.modules() if isinstance(m, nn.Embedding) and id(m.weight) in weights
+        ]
+        self._tied_bytes = sum(m.weight.nbytes for m in tied[:1] if m.weight.requires_grad)
+        self.saved_bytes = 0
+        self._hooks = [
+            model.register_forward_pre_hook(self._enter, with_kwargs=True),
+            model.register_forward_hook(self._leave, always_call=True),
+            *(head.register_forward_pre_hook(self._enter_head) for head in heads),
+            *(module.register_forward_pre_hook(self._enter_embedding) for module in tied),
+        ]
+
+    def remove(self) -> None:
+        """Leaves the model as it was."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        labels = [kwargs.get(name) for name in _LABELS]
+        labels += [] if self._position is None else args[self._position : self._position + 1]
+        has_labels = any(each is not None for each in labels)
+        _calls.running[self] = Call(self._name) if has_labels else None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _leave(self, _: nn.Module, args: object, output: object) -> None:
+        if (call := _calls.running.pop(self, None)) is not None:
+            call.is_running = False
+            # The logits, their log-softmax and its gradient, and two of a tied weight's gradients.
+            self.saved_bytes = 3 * call.logits_bytes + 2 * self._tied_bytes
+            if output is not None and not call.has_reached_head:
+                call.refuse("did not call the head that it had when its loss was chunked")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_head(self, head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        call = _calls.running.get(self)
+        if self not in _calls.running and head.training and torch.is_grad_enabled():
+            # A wrapper that came later, as peft's may, calls `forward` and passes the hooks by.
+            call = Call(self._name, is_running=False, is_unseen=True)
+        if call is None or not args:
+            return None
+        call.has_reached_head = True
+        return StandIn.of(args[0], call), *args[1:]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_embedding(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        call, is_trained = _calls.running.get(self), module.weight.requires_grad
+        if call is None or not (is_trained and args and type(args[0]) is Tensor):
+            return None
+        return StandIn.of(args[0], call), *args[1:]
+
+
+def chunked_loss_of(model: nn.Module) -> ChunkedLoss | None:
+    """The one that is in force on it."""
+    found = (_in_force[module]() for module in model.modules() if module in _in_force)
+    return next((each for each in found if each is not None and each._hooks), None)
+
+
+def _heads_of(model: nn.Module) -> list[nn.Linear]:
+    """peft's `modules_to_save` keeps a copy of the head for each adapter, and calls one of them."""
+    name, head = type(model).__name__, getattr(model, "get_output_embeddings", lambda: None)()
+    if head is None:
+        raise UnsupportedModel(
+            f"{name} has no head that get_output_embeddings() returns. Pass a Hugging Face "
+            "language model, or compute the loss with scrimp.autograd.linear_cross_entropy"
+        )
+    copies = getattr(head, "modules_to_save", None)
+    heads = [head] if copies is None else [head.original_module, *copies.values()]
+    for each in heads:
+        if type(each).forward is not nn.Linear.forward:
+            raise UnsupportedModel(
+                f"the head of {name} is a {type(each).__module__}.{type(each).__name__}, and only "
+                "an nn.Linear can be chunked. Leave the head out of adapters and quantization"
+            )
+    return heads
