@@ -2,7 +2,17 @@
 
 import argparse
 
-from bench.memory import budget, capped, exactness, lengths, lossy, optimizers, swap, trainer
+from bench.memory import (
+    budget,
+    capped,
+    exactness,
+    finetune,
+    lengths,
+    lossy,
+    optimizers,
+    swap,
+    trainer,
+)
 from scrimp.bench.report import Row, add_directory_argument
 
 _SUITES = {
@@ -13,6 +23,7 @@ _SUITES = {
     "trainer": trainer,
     "budget": budget,
     "lengths": lengths,
+    "finetune": finetune,
     "exact": exactness,
 }
 

@@ -62,3 +62,15 @@ def allocations(work):
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return max(itertools.accumulate(sizes)), max(sizes)
+
+
+def saved_with_a_tokenizer(folder, text):
+    """A folder that stands for a name on the Hub."""
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    trainer = tokenizers.trainers.WordLevelTrainer(vocab_size=VOCABULARY, special_tokens=["?"])
+    words.train_from_iterator([text], trainer)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    language_model().save_pretrained(folder)
+    return str(folder)

@@ -198,8 +198,11 @@ def test_what_cannot_be_chunked_is_refused_by_name():
     model.loss_function = lambda logits, **_: logits.logsumexp(-1).mean()
     with pytest.raises(TypeError, match="LlamaForCausalLM calls logsumexp on its logits"):
         step(model)
+    model.lm_head.register_forward_pre_hook(lambda _, args: 2 * args[0])
+    with pytest.raises(TypeError, match=r"LlamaForCausalLM .* changes its input"):
+        step(model)
     model.lm_head = nn.Linear(32, 1003)
-    with pytest.raises(TypeError, match="LlamaForCausalLM did not call the head"):
+    with pytest.raises(TypeError, match="LlamaForCausalLM has replaced its head"):
         step(model)
 
 
@@ -257,6 +260,27 @@ def test_it_lowers_the_floor_of_fit_and_fit_keeps_its_bits():
         assert_close(step(model, inputs), expected, rtol=0, atol=0)
     model.zero_grad()
     assert allocations(lambda: model(**inputs).loss.backward())[0] <= after
+
+
+def test_the_models_own_checkpoints_and_a_hook_that_moves_inputs():
+    model = language_model()
+    expected = step(model)
+    memory.chunk_loss(model)
+    model.activation_checkpointing_enable()
+    model.lm_head.register_forward_pre_hook(lambda _, args: args[0].to("cpu"))
+    assert_close(step(model), expected, **ROUNDING)
+
+
+def test_compiled():
+    model = language_model(num_hidden_layers=1)
+    expected = step(model)
+    memory.chunk_loss(model)
+    compiled = torch.compile(model, backend="aot_eager")
+    model.zero_grad()
+    output = compiled(**batch())
+    output.loss.backward()
+    assert_close((output.loss, gradients(model)), expected, **ROUNDING)
+    assert output.logits._values is None
 
 
 def _under_ddp(_):

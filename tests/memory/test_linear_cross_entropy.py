@@ -190,3 +190,21 @@ def test_a_second_derivative_is_refused(torch_version):
     loss = linear_cross_entropy(input, weight, target)
     with pytest.raises(RuntimeError):
         torch.autograd.grad(loss, input, create_graph=True)[0].square().sum().backward()
+
+
+def test_an_offloaded_embedding_is_read_in_windows_and_keeps_its_bits(tmp_path):
+    table = nn.Embedding(10_001, 1024, padding_idx=5)
+    ids = torch.tensor([[10_000, 5, 1023], [1024, 0, 10_000]])
+    expected, found = table(ids).detach(), []
+    nbytes = table.weight.nbytes
+    # A hook that has come and gone must not keep gradients from being offloaded.
+    table.weight.register_post_accumulate_grad_hook(print).remove()
+    memory.offload_weights(table, tmp_path)
+    assert allocations(lambda: found.append(table(ids)))[1] < nbytes / 8
+    assert torch.equal(found[0], expected)
+    found[0].sum().backward()
+    assert type(table.weight.grad) is type(table.weight)
+    assert table(ids[:0]).shape == (0, 3, 1024)
+    for wrong in (-1, 10_001):
+        with pytest.raises(IndexError, match="10001 rows"):
+            table(torch.tensor([wrong]))

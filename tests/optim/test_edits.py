@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import scrimp
-from scrimp._torch_private.hooks import reconnect_accumulate_hooks
+from scrimp._torch_private.hooks import forget_accumulate_hooks, reconnect_accumulate_hooks
 from tests.optim.helpers import BITS, FULL, give_gradients, new_params, ours, params_of, torchs
 from tests.optim.helpers import train as train_on_given_gradients
 from tests.support.tensors import assert_equal, assert_same_tree
@@ -316,6 +316,16 @@ def test_swap_tensors_silences_hooks_until_they_are_reconnected():
     reconnect_accumulate_hooks(param)
     param.sum().backward()
     assert len(calls) == 1
+
+
+def test_once_silenced_hooks_are_forgotten_only_new_ones_run():
+    param, old, new = nn.Parameter(torch.ones(1)), [], []
+    param.register_post_accumulate_grad_hook(old.append)
+    torch.utils.swap_tensors(param, nn.Parameter(torch.ones(1)))
+    forget_accumulate_hooks(param)
+    param.register_post_accumulate_grad_hook(new.append)
+    param.sum().backward()
+    assert (len(old), len(new)) == (0, 1)
 
 
 def test_a_rate_set_after_a_backward_that_has_stepped_is_refused():

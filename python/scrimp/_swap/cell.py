@@ -3,9 +3,10 @@
 import functools
 import itertools
 import os
+import statistics
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -138,9 +139,13 @@ class Store:
         self._latest: tuple[_Read | None, _Read | None] = None, None
         self._prefetched: list[_Read] = []
 
-    def expect(self, cells: Iterable[Cell]) -> None:
-        """A guess for the first step: these are read whole, in this order and then in reverse."""
-        reads = [self._named(cell, range(cell.nbytes)) for cell in cells]
+    def expect(self, cells: Sequence[Cell]) -> None:
+        """A guess for the first step: these are read whole, in this order and then in reverse.
+
+        One that is far larger than most is left out. It is an embedding's, and is read in parts.
+        """
+        most = max(WINDOW_BYTES, 4 * statistics.median([cell.nbytes for cell in cells] or [0]))
+        reads = [self._named(cell, range(cell.nbytes)) for cell in cells if cell.nbytes <= most]
         for order in (reads, reads[::-1]):
             for before, read, after in zip([None, *order], order, order[1:], strict=False):
                 self._successors[before, read] = after

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,22 @@ SMALLEST_SWAPPED = 1 << 14
 _KEPT_ALIGNMENT = {"cpu": 64, "cuda": 256}
 # From here on a host tensor returns to its old place in a page, so that direct I/O needs no copy.
 _SMALLEST_IN_PHASE = 1 << 18
+
+
+class Guard(Protocol):
+    def make_room(self, nbytes: int) -> None: ...
+
+
+guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+"""They keep the process under a limit, and hear of the bytes that leave and come back.
+
+A loop over windows would otherwise grow the heap by all that it loads, inside one op or hook.
+"""
+
+
+def _announce(nbytes: int) -> None:
+    for guard in list(guards) if guards else ():
+        guard.make_room(nbytes)
 
 
 def as_place(to: object, name: str = "to") -> str:
@@ -52,7 +68,7 @@ def saves_memory(place: str, device: torch.device) -> bool:
     return True
 
 
-def _is_in_memory(directory: str) -> bool:
+def is_in_memory(directory: str) -> bool:
     device = os.stat(directory).st_dev
     with open("/proc/self/mountinfo", errors="replace") as mounts:
         name = f"{os.major(device)}:{os.minor(device)}"
@@ -139,6 +155,7 @@ def _allocate(parts: Sequence[Part]) -> Tensor:
     unit = devices.native.PAGE if is_in_phase else _KEPT_ALIGNMENT[shipment.device.type]
     wanted = shipment.address + offset
     spare = unit if is_in_phase or wanted % unit else 0
+    _announce(size)
     room = torch.empty(size + spare, dtype=torch.uint8, device=shipment.device)
     start = (wanted - room.data_ptr()) % unit if spare else 0
     return room[start : start + size]
@@ -167,6 +184,7 @@ class Port:
                 self._leaving.append((weakref.ref(shipment), shipment.nbytes))
                 self.bytes_in_flight += shipment.nbytes
             self.bytes_sent += shipment.nbytes
+        _announce(min(shipment.nbytes, self._max_in_flight))  # Another like it may follow.
 
     def settle(self, most: int | None = None) -> None:
         """Frees the sources that have left, and waits until at most `most` bytes are leaving."""
@@ -196,7 +214,7 @@ class Port:
                 self._engines[device] = devices.native.to_files(
                     os.fsencode(self.place), number, True
                 )
-                if not devices.is_gpu(device) and _is_in_memory(self.place):
+                if not devices.is_gpu(device) and is_in_memory(self.place):
                     warnings.warn(
                         f"{self.place} is a file system in memory, so swapping there saves nothing "
                         "for tensors on the CPU. Pass a directory on a disk",

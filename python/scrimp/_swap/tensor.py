@@ -79,6 +79,8 @@ class OffloadedTensor(Tensor):
                 return OffloadedTensor(args[0].cell.copy(), like, torch.float32)
             if func is _aten.copy_.default and may_be_mapped(args[1]):
                 return _copy_from_file(args[0], args[1])
+            if func is _aten.embedding.default and is_read_in_windows(args[0]):
+                return _rows_of(args[0], args[1])
         if func is _torch_private.FLATTEN_RNN_WEIGHTS:
             # It would move the weights into one buffer on the device. cuDNN also works without.
             return torch.empty(0, dtype=args[0][0].dtype, device=args[0][0].device)
@@ -184,6 +186,28 @@ def _copy_from_file(target: OffloadedTensor, source: Tensor) -> OffloadedTensor:
         release_mapped(values)
     release_mapped(source)  # Linux maps a few pages around each that is read.
     return target
+
+
+def is_read_in_windows(table: Tensor) -> bool:
+    """Whether an embedding takes its rows from this offloaded weight without loading all of it."""
+    return table.dim() == 2 and table.is_contiguous() and table.numel() > 2 * _COPIED_AT_ONCE
+
+
+def _rows_of(table: OffloadedTensor, ids: Tensor) -> Tensor:
+    """Loads only the windows that have a wanted row. The host has to wait for the ids."""
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(f"an embedding's indices are {ids.dtype}; pass torch.int64")
+    height = max(1, _COPIED_AT_ONCE // table.shape[1])
+    in_order, places = ids.reshape(-1).sort()
+    if len(in_order) and not 0 <= in_order[0] <= in_order[-1] < len(table):
+        raise IndexError(f"index out of range for an embedding of {len(table)} rows")
+    rows = torch.empty(len(in_order), table.shape[1], dtype=table.dtype, device=table.device)
+    numbers, counts = (t.tolist() for t in (in_order // height).unique(return_counts=True))
+    for number, own, to in zip(numbers, in_order.split(counts), places.split(counts), strict=True):
+        start = number * height
+        window = _view(_aten.slice.Tensor, (table, 0, start, start + height), {})
+        rows.index_copy_(0, to, _run(_aten.index_select.default, (window, 0, own - start), {}))
+    return rows.view(*ids.shape, table.shape[1])
 
 
 def _on_meta(tensor: OffloadedTensor, dtype: torch.dtype) -> Tensor:

@@ -8,3 +8,8 @@ def reconnect_accumulate_hooks(param: Any) -> None:
     if param._post_accumulate_grad_hooks:
         # The setter hands them to the autograd engine again.
         param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+
+
+def forget_accumulate_hooks(param: Any) -> None:
+    """After `torch.utils.swap_tensors`, drops the hooks that a tensor still lists."""
+    param._post_accumulate_grad_hooks = None

@@ -13,10 +13,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.serialization import config as loading
 
-from scrimp import memory, optim
+from scrimp import optim
+from scrimp._swap.port import Place, is_in_memory
 from scrimp.distributed import ShardedOptimizer
 from scrimp.integrations import _clipping, _glue, _lean, _pretrained, _rank_files
 from scrimp.integrations._accelerate import require_data_parallel
+from scrimp.integrations._largest_batch import largest_batch
+from scrimp.memory import Job, Plan, fit
+from scrimp.memory._job.job import parse_limit
+from scrimp.memory._job.rehearsal import unchanged_random_states
 
 # Trainer has no public way to change these.
 OVERRIDDEN = (
@@ -27,6 +32,7 @@ OVERRIDDEN = (
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
 )
+_SHARDS_IN_A_LIMIT = 16
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
 
 if _missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
@@ -50,6 +56,7 @@ class _Callback(transformers.TrainerCallback):
             remedy = f"change max_grad_norm={args.max_grad_norm} to 0 in the TrainingArguments"
             _clipping.refuse_step_in_backward(optimizer, remedy)
         _glue.attach([self._trainer.model_wrapped], [optimizer])
+        self._trainer._apply_limit()
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -68,18 +75,36 @@ class Trainer(transformers.Trainer):
 
     Args:
         budget: for `scrimp.memory.fit`. `plan` holds the result.
+        memory: in its place, a limit for the whole process or GPU, which `scrimp.memory.limit`
+            meets as training begins. `job` holds the result.
+        offload: where that may put state and weights. By default it is `output_dir` for a CPU, and
+            host memory for a GPU.
         optimizer_options: for `ShardedOptimizer`, or in a single process for `scrimp.optim.AdamW`.
     """
 
-    plan: memory.Plan | None = None
+    plan: Plan | None = None
+    job: Job | None = None
 
     def __init__(
         self,
         *args: Any,
         budget: int | str | None = None,
+        memory: int | str | None = None,
+        offload: Place | None = None,
         optimizer_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        if memory is not None and budget is not None:
+            raise ValueError(
+                f"got {memory=} and {budget=}; memory= chooses the budget, so drop one"
+            )
+        if memory is None and offload is not None:
+            raise ValueError(
+                f"{offload=} says where memory= may offload to; pass that too, or put it in "
+                "optimizer_options"
+            )
+        self._limit, self._offload = None if memory is None else parse_limit(memory), offload
+        self._is_limited = False
         super().__init__(*args, **kwargs)
         require_data_parallel(self.accelerator)
         self._budget, self._planned_model = budget, None
@@ -95,6 +120,9 @@ class Trainer(transformers.Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As Trainer's. However it ends, it leaves no update in flight."""
+        if self.job is not None:
+            self.job.remove()  # This run may have another model, optimizer or batch size.
+        self._is_limited = False
         try:
             result = super().train(*args, **kwargs)
         except BaseException:
@@ -115,6 +143,10 @@ class Trainer(transformers.Trainer):
             self.plan.step() if self.plan else contextlib.nullcontext(),
         ):
             return super().training_step(*args, **kwargs)
+
+    def largest_batch(self) -> Any:
+        """The batch that `memory=` rehearses. Override this if its search misses the largest."""
+        return largest_batch(self.get_train_dataloader(), self.args.train_batch_size)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As Trainer's, after any update in flight has been applied."""
@@ -138,7 +170,56 @@ class Trainer(transformers.Trainer):
     def _plan_for_the_model(self) -> None:
         # With `model_init`, each run has a new one.
         if self._budget is not None and self._planned_model is not self.model:
-            self.plan, self._planned_model = memory.fit(self.model, self._budget), self.model  # type: ignore[assignment]
+            self.plan, self._planned_model = fit(self.model, self._budget), self.model  # type: ignore[assignment]
+
+    def _apply_limit(self) -> None:
+        """Once in a run: after the optimizer has been built, and before it loads any state."""
+        if self._limit is None or self._is_limited:
+            return
+        model: Any = self.model
+        with unchanged_random_states(model):
+            batch = self._prepare_inputs(self.largest_batch())
+
+        def loss() -> Any:
+            with self.compute_loss_context_manager():
+                return self.compute_loss(model, dict(batch))
+
+        model.train().zero_grad()
+        self.job = Job(
+            model,
+            self._inner_optimizer,
+            self._limit,
+            loss,
+            offload=self._offload or self._own_directory(),
+            not_in_backward=self._need_of_gradients(),
+        )
+        self.plan, self._is_limited = self.job.plan, True
+        if self.is_local_process_zero():
+            print(self.job.report(), flush=True)
+
+    def _own_directory(self) -> Path | None:
+        """The files there have no names, and go with the process."""
+        folder = Path(self.args.output_dir or ".")
+        if self.args.device.type != "cpu":
+            return None
+        folder.mkdir(parents=True, exist_ok=True)
+        return None if is_in_memory(str(folder)) else folder
+
+    def _need_of_gradients(self) -> str | None:
+        """Why they have to last until the step, if they do."""
+        args, hook = self.args, transformers.TrainerCallback.on_pre_optimizer_step
+        if args.max_grad_norm > 0:
+            return f"max_grad_norm={args.max_grad_norm} needs every gradient before the first step"
+        if args.gradient_accumulation_steps > 1:
+            return f"gradients accumulate over {args.gradient_accumulation_steps} batches"
+        if self.accelerator.scaler is not None:
+            return "fp16's loss scale has to be checked first"
+        for callback in self.callback_handler.callbacks:
+            if type(callback).on_pre_optimizer_step is not hook:
+                return f"{type(callback).__name__}.on_pre_optimizer_step may read the gradients"
+        if type(self).training_step is not Trainer.training_step:
+            return f"{type(self).__name__}.training_step may read the gradients"
+        return None
 
     def _adamw(self, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         args = self.args
@@ -177,6 +258,13 @@ class Trainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         shard_bytes = _pretrained.shard_bytes(self.model) if state_dict is None else None
+        if self.job is not None:
+            self.job.make_room()
+            if state_dict is None and isinstance(self.model, transformers.PreTrainedModel):
+                # On resuming, a single file would be whole in memory beside the weights.
+                shard_bytes = min(
+                    shard_bytes or self.job.limit, self.job.limit // _SHARDS_IN_A_LIMIT
+                )
         super()._save(output_dir, {} if shard_bytes else state_dict)
         if shard_bytes and self.args.should_save:
             _pretrained.save_shards(self.model, output_dir or self.args.output_dir, shard_bytes)
@@ -195,6 +283,7 @@ class Trainer(transformers.Trainer):
             torch.save(self.model.state_dict(), folder / transformers.utils.WEIGHTS_NAME)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._apply_limit()
         stem = partial(_rank_files.stem_in, checkpoint or "")
         mapping = {"load.mmap": True} if _rank_files.may_map(self._inner_optimizer) else {}
         with _rank_files.following_notes(self._inner_optimizer, stem), loading.patch(mapping):  # type: ignore[attr-defined]

@@ -23,6 +23,7 @@ from scrimp._swap.cell import Cell, Store
 from scrimp._swap.port import SMALLEST_SWAPPED, Place, as_place, require_usable, saves_memory
 from scrimp._swap.snapshot import with_plain_tensors
 from scrimp._swap.tensor import OffloadedTensor, is_offloaded, offloaded
+from scrimp._torch_private.hooks import reconnect_accumulate_hooks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -218,6 +219,7 @@ def _follow_gradient(param: nn.Parameter) -> None:
         is_trained = param.requires_grad
         # A frozen weight may be trained later, and takes a hook only while it is not frozen.
         param.requires_grad_().register_post_accumulate_grad_hook(_offload_gradient)
+        reconnect_accumulate_hooks(param)  # It may have had others before it was swapped.
         param.requires_grad_(is_trained)
 
 

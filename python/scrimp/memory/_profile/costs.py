@@ -10,8 +10,8 @@ from torch import Tensor
 
 from scrimp import _cuda, _torch_private
 from scrimp._layout import element_span
-from scrimp._swap.tensor import is_offloaded
 from scrimp._tape import has_storage
+from scrimp._swap.tensor import is_offloaded, is_read_in_windows
 from scrimp._torch_private import recording as _private
 from scrimp.memory._profile.meter import Meter, can_count_memory, measured
 from scrimp.memory._profile.ops import Traits, tensors_of
@@ -60,6 +60,7 @@ class Costs:
             cost.output_bytes = 0 if traits.written else _storage_bytes(result)
             # An offloaded weight may have been fetched beforehand.
             loaded = sum(t.nbytes for t in tensors_of(args) if is_offloaded(t))
+            loaded *= not (traits.name == "embedding" and is_read_in_windows(args[0]))
             scratch = max(0, rise - cost.output_bytes, loaded if cost.output_bytes else 0)
             cost.scratch = max(scratch, cost.scratch if cost.is_measured else 0)
             cost.is_measured = True

@@ -97,7 +97,9 @@ class ChunkedLoss:
             # The logits, their log-softmax and its gradient, and two of a tied weight's gradients.
             self.saved_bytes = 3 * call.logits_bytes + 2 * self._tied_bytes
             if output is not None and not call.has_reached_head:
-                call.refuse("did not call the head that it had when its loss was chunked")
+                call.refuse(
+                    "has replaced its head since its loss was chunked, or changes its input"
+                )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter_head(self, head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -107,7 +109,6 @@ class ChunkedLoss:
             call = Call(self._name, is_running=False, is_unseen=True)
         if call is None or not args:
             return None
-        call.has_reached_head = True
         return StandIn.of(args[0], call), *args[1:]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -129,15 +130,15 @@ def _heads_of(model: nn.Module) -> list[nn.Linear]:
     name, head = type(model).__name__, getattr(model, "get_output_embeddings", lambda: None)()
     if head is None:
         raise UnsupportedModel(
-            f"{name} has no head that get_output_embeddings() returns. Pass a Hugging Face "
-            "language model, or compute the loss with scrimp.autograd.linear_cross_entropy"
+            f"{name} has no head that get_output_embeddings() returns",
+            "Pass a Hugging Face language model, or use scrimp.autograd.linear_cross_entropy",
         )
     copies = getattr(head, "modules_to_save", None)
     heads = [head] if copies is None else [head.original_module, *copies.values()]
     for each in heads:
         if type(each).forward is not nn.Linear.forward:
             raise UnsupportedModel(
-                f"the head of {name} is a {type(each).__module__}.{type(each).__name__}, and only "
-                "an nn.Linear can be chunked. Leave the head out of adapters and quantization"
+                f"the head of {name} is a {type(each).__module__}.{type(each).__name__}",
+                "Keep it an nn.Linear: leave it out of adapters and quantization",
             )
     return heads

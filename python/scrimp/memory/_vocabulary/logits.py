@@ -38,6 +38,13 @@ _CROSS_ENTROPY, _EMBEDDING = inspect.signature(F.cross_entropy), inspect.signatu
 class UnsupportedModel(TypeError):
     """Its loss cannot be computed without whole logits."""
 
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason, remedy)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return "{}, so memory.chunk_loss cannot serve it. {}".format(*self.args)
+
 
 class _Geometry(NamedTuple):
     """A contiguous tensor's. A meta tensor would serve, but `fit` would record its making."""
@@ -110,8 +117,8 @@ class Call:
 
     def refuse(self, reason: str) -> NoReturn:
         raise UnsupportedModel(
-            f"{self.model} {reason}, so memory.chunk_loss cannot serve it. Call remove() on what "
-            "that returned, or compute the loss with scrimp.autograd.linear_cross_entropy"
+            f"{self.model} {reason}",
+            "Call remove() on what that returned, or use scrimp.autograd.linear_cross_entropy",
         )
 
 
@@ -133,6 +140,8 @@ class StandIn(_Valueless):
     def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.linear:
             return Logits.of(self._call, self._tensor, *args[1:], **kwargs)
+        if func is Tensor.to:  # Accelerate's hooks send a module's inputs to its device.
+            return self.of(self._tensor.to(*args[1:], **kwargs), self._call)
         if func is F.embedding:
             given = _EMBEDDING.bind(*args, **kwargs).arguments
             if not any(map(given.get, ("max_norm", "scale_grad_by_freq", "sparse"))):
@@ -222,6 +231,7 @@ class Logits(_Valueless):
                 )
             return F.linear(hidden, weight, bias)
 
+        call.has_reached_head = True
         call.logits_bytes += 4 * math.prod(hidden.shape[:-1]) * len(weight)
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in watched)

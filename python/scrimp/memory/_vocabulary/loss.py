@@ -170,14 +170,24 @@ def _slice_width(classes: int) -> int:
 def _slices(
     rows: Tensor, weight: Tensor, bias: Tensor | None, classes: Tensor, options: _Options
 ) -> Iterator[_Slice]:
-    width = _slice_width(len(weight))
+    """Each overwrites the last. New tensors would grow a CPU's heap by the size of them all."""
+    width, wide = _slice_width(len(weight)), torch.promote_types(options.dtype, torch.float32)
     numbers, columns = classes[:, None] // width, classes[:, None] % width
+    is_copied = is_offloaded(weight) or weight.dtype != options.dtype
+    copy = rows.new_empty(width * is_copied, rows.shape[1])
+    product = rows.new_empty(len(rows) * width)
+    widened = product if wide == options.dtype else torch.empty_like(product, dtype=wide)
     for number, start in enumerate(range(0, len(weight), width)):
         span = slice(start, start + width)
         part = weight[span]
-        part = (part.loaded() if is_offloaded(part) else part).to(options.dtype)
-        logits = F.linear(rows, part, None if bias is None else bias[span].to(options.dtype))
-        logits = logits.to(torch.promote_types(options.dtype, torch.float32))
+        part = copy[: len(part)].copy_(part) if is_copied else part
+        logits = product[: len(rows) * len(part)].view(len(rows), len(part))
+        if bias is None:
+            torch.mm(rows, part.t(), out=logits)
+        else:
+            torch.addmm(bias[span].to(options.dtype), rows, part.t(), out=logits)
+        if widened is not product:
+            logits = widened[: logits.numel()].view_as(logits).copy_(logits)
         if options.softcap is not None:
             logits.mul_(options.scale / options.softcap).tanh_().mul_(options.softcap)
         elif options.scale != 1:
@@ -202,15 +212,17 @@ class _Sliced(torch.autograd.Function):
         log_sum = rows.new_full((len(rows), 1), -math.inf, dtype=dtype)
         chosen, total = torch.zeros_like(log_sum), torch.zeros_like(log_sum)
         for each in _slices(rows.to(options.dtype), weight, bias, classes, options):
-            log_sum = torch.logaddexp(log_sum, each.logits.logsumexp(1, keepdim=True))
             chosen = torch.where(each.has_target, each.logits.gather(1, each.column), chosen)
             if options.smoothing:
                 total = total + each.logits.sum(1, keepdim=True)
+            top = each.logits.amax(1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+            part = each.logits.sub_(top).exp_().sum(1, keepdim=True).log_().add_(top)
+            log_sum = torch.logaddexp(log_sum, part)
         ctx.save_for_backward(rows, weight, bias, classes, log_sum)
         ctx.options = options
         share = _slice_width(len(weight)) / len(weight)
         logits_bytes = log_sum.nbytes * len(weight)
-        ctx.scrimp_scratch = int(share * (3 * logits_bytes + 2 * weight.nbytes)) + 2 * rows.nbytes
+        ctx.scrimp_scratch = int(share * (2 * logits_bytes + 2 * weight.nbytes)) + 2 * rows.nbytes
         losses = (
             log_sum - (1 - options.smoothing) * chosen - options.smoothing / len(weight) * total
         )
@@ -243,8 +255,12 @@ class _Sliced(torch.autograd.Function):
                 if of_bias is not None:
                     of_bias[each.span] = error.sum(0)
                 error = error.to(options.dtype)
-                if of_rows is not None:
+                if of_rows is not None and error.dtype == of_rows.dtype:
+                    of_rows.addmm_(error, each.weight)
+                elif of_rows is not None:
                     of_rows += error @ each.weight
-                if of_weight is not None:
+                if of_weight is not None and error.dtype == of_weight.dtype:
+                    torch.mm(error.t(), cast, out=of_weight[each.span])
+                elif of_weight is not None:
                     of_weight[each.span] = error.t() @ cast
         return of_rows, of_weight, of_bias, None, None

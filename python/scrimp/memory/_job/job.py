@@ -1,0 +1,271 @@
+"""`limit`, and the job that keeps a process or a device within one.
+
+    limit() ──► Decision ──► rehearses a step, and chooses measures
+                   │
+                  Job ──► turns on the optimizer's, and gives `fit` what each forward finds left
+
+Outside a step nothing is planned, so there the job only hands freed memory back when the limit is
+near: before the optimizer's step, as offloaded tensors come back, and between the blocks of a
+forward without gradients.
+"""
+
+import os
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from scrimp._swap.port import PINNED, Place, as_place, guards, is_in_memory, require_usable
+from scrimp.memory._fit import models
+from scrimp.memory._fit._plan import Plan
+from scrimp.memory._job.choice import HEADROOM, RISE, Measure
+from scrimp.memory._job.decision import Decision
+from scrimp.memory._job.gauge import Gauge
+from scrimp.memory._job.stepping import stepping_for
+from scrimp.memory._planning.budget import Limit, parse_budget, size_text
+from scrimp.memory._planning.schedule import Context
+
+# A budget is a multiple of this share of the limit, so that a drift in use needs no new search.
+_GRAIN = 256
+
+
+def limit(
+    model: nn.Module,
+    optimizer: Optimizer,
+    memory: int | float | str,
+    rehearsal: Callable[[], Tensor],
+    *,
+    offload: Place | None = None,
+    may_step_in_backward: bool = False,
+    verbose: bool = True,
+) -> "Job":
+    """Keeps the whole process within `memory`, or on a GPU all of torch's tensors there.
+
+    It rehearses one step, and takes as many exact measures as that needs, cheapest first. The loop
+    stays as it is. Results keep their bits, but for the rounding of a chunked loss.
+
+    Args:
+        model: in the mode and on the device that it will train in.
+        optimizer: one of `scrimp.optim`, or a `ShardedOptimizer`.
+        memory: bytes, or text such as "1GiB".
+        rehearsal: returns the loss of the largest batch, as the loop computes it. Its backward is
+            run here. Weights, buffers and random states are left as they were.
+        offload: where state and weights may go: a directory, or for a GPU "cpu". By default that is
+            "cpu" for a GPU, and a temporary directory on a disk for a CPU.
+        may_step_in_backward: promises that each backward is followed by `step()`, and that nothing
+            reads, clips or scales `p.grad`.
+        verbose: prints what it chose, and why.
+
+    Raises:
+        BudgetError: if the limit cannot be met. `error.lowest` is the least that can.
+    """
+    why = "the loop may read or accumulate gradients; if not, pass may_step_in_backward=True"
+    obstacle = None if may_step_in_backward else why
+    job = Job(model, optimizer, memory, rehearsal, offload=offload, not_in_backward=obstacle)
+    if verbose:
+        print(job.report(), flush=True)
+    return job
+
+
+def parse_limit(memory: object) -> int:
+    forms = 'bytes, or a size such as "1GiB"'
+    try:
+        parsed = parse_budget(memory)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"memory is {memory!r}; pass {forms}") from None
+    if parsed is None or parsed.share:
+        raise ValueError(f"memory is {memory!r}, which only memory.fit takes; pass {forms}")
+    return parsed.nbytes
+
+
+class _Hook:
+    """A copy of the model gets a hook that does nothing.
+
+    Pickled models name this class, so it has to stay in this module.
+    """
+
+    def __init__(self, act: Callable[[], None] | None = None) -> None:
+        self._act = act
+
+    def __call__(self, *_: object) -> None:
+        if self._act is not None and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            self._act()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+class _WhatIsLeft(Plan):
+    """A plan whose budget is asked for as each step begins."""
+
+    def __init__(self, model: nn.Module, budget: Callable[[Context], int]) -> None:
+        self._budget = budget
+        super().__init__(model, "auto")
+
+    def _limit_now(self, context: Context) -> Limit:
+        return Limit(self._budget(context))
+
+
+_jobs: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Job"]] = weakref.WeakKeyDictionary()
+
+
+class Job:
+    """A limit that is in force on a model and its optimizer. `limit` makes one.
+
+    `not_in_backward` says why the loop rules out stepping in the backward, if it does.
+
+    Attributes:
+        limit: in bytes.
+        measures: the names of those in force, cheapest first.
+        plan: the `Plan` that holds each step to what is left of the limit.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        memory: int | float | str,
+        rehearsal: Callable[[], Tensor],
+        *,
+        offload: Place | None,
+        not_in_backward: str | None,
+    ) -> None:
+        self.limit, model = parse_limit(memory), models.unwrapped(model)
+        self._stepping = stepping = stepping_for(optimizer)
+        _check(model, [param for param, _ in stepping.trained()], rehearsal)
+        self._gauge = gauge = Gauge(models.device_of(model, ()), self.limit - HEADROOM)
+        place, self._earlier_peak = _place(offload, gauge), gauge.peak()
+        if (earlier := job_of(model)) is not None:
+            earlier.remove()
+        obstacles = {Measure.BACKWARD: not_in_backward} if not_in_backward else {}
+        if place is None:
+            why = "no temporary directory is on a disk; pass offload="
+            obstacles |= dict.fromkeys((Measure.STATE, Measure.WEIGHTS), why)
+        guards.add(gauge)
+        try:
+            self._decision = Decision(
+                model, stepping, gauge, self.limit, rehearsal, place or "", obstacles
+            )
+        except BaseException:
+            guards.discard(gauge)
+            raise
+        chosen, self._sizes = self._decision.measures, self._decision.sizes
+        self.measures = tuple(measure.value for measure in chosen)
+        if Measure.STATE in {*chosen} - self._decision.given:
+            stepping.change(offload=place)
+        if Measure.BACKWARD in {*chosen} - self._decision.given:
+            stepping.change(step_in_backward=True)
+        self._scratch, self._unborn = stepping.scratch_bytes(), stepping.state_bytes()[0]
+        self._allowed_peak, self._params = max(self.limit, gauge.peak()), list(model.parameters())
+        self.plan: Plan = _WhatIsLeft(model, self._budget)
+        self._hooks, _jobs[model] = self._hook(model), weakref.ref(self)
+
+    def step(self) -> AbstractContextManager[None]:
+        """As `Plan.step`: brings a loss that is computed outside the model into the limit."""
+        return self.plan.step()
+
+    def report(self) -> str:
+        """What was chosen, and why."""
+        text = self._decision.report()
+        if self._earlier_peak > self.limit:
+            text += (
+                f"\nBefore this, {self._gauge.subject} had reached "
+                f"{size_text(self._earlier_peak)}. scrimp.integrations.from_pretrained loads a "
+                "model in less."
+            )
+        return text
+
+    def make_room(self) -> None:
+        """Hands freed memory back, before work of your own such as saving a checkpoint."""
+        self._gauge.trim()
+
+    def remove(self) -> None:
+        """Takes the limit and its measures off, except that offloaded weights stay offloaded."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        guards.discard(self._gauge)
+        self.plan.remove()
+        self._decision.unchunk()
+        self._stepping.restore()
+
+    def _hook(self, model: nn.Module) -> list[RemovableHandle]:
+        optimizer, room = self._stepping.optimizer, self._gauge.make_room
+        lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding))
+        blocks = {model, *tables, *(block for each in lists for block in each)}
+        hook = _Hook(partial(room, self._sizes.floor))
+        return [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+            *(block.register_forward_pre_hook(hook) for block in blocks),
+        ]
+
+    def _budget(self, context: Context) -> int:
+        """Gradients that accumulate, and whatever else the program has come to hold, lower it."""
+        if self._unborn:
+            whole, present = self._stepping.state_bytes()
+            self._unborn = whole - present
+        left = self.limit - self._gauge.in_use(context.heap) - HEADROOM
+        left -= self._unborn + self._scratch
+        grain = self.limit // _GRAIN
+        # If too little is left, the run goes on at its floor, and `_after_step` warns.
+        least = self._sizes.floor + models.new_gradient_bytes(self._params, context.hooks)
+        return max(int(left / RISE) // grain * grain, least)
+
+    def _before_step(self, *_: object) -> None:
+        self._gauge.make_room(self._unborn + self._scratch)
+
+    def _after_step(self, *_: object) -> None:
+        if (peak := self._gauge.peak()) > self._allowed_peak:
+            self._allowed_peak = 1 << 62
+            warnings.warn(
+                f"{self._gauge.subject} has reached {size_text(peak)}, over its limit of "
+                f"{size_text(self.limit)}. The program holds more than it did when the limit was "
+                "set, or has done something large between steps",
+                stacklevel=3,
+            )
+
+
+def job_of(model: nn.Module) -> Job | None:
+    job = _jobs[model]() if model in _jobs else None
+    return job if job is not None and job._hooks else None
+
+
+def _check(model: nn.Module, trained: list[Tensor], rehearsal: object) -> None:
+    models.require_supported(model)
+    if not callable(rehearsal) or isinstance(rehearsal, nn.Module):
+        raise TypeError(
+            f"rehearsal is a {type(rehearsal).__name__}; pass a function that returns the loss of "
+            "the largest batch, such as `lambda: model(**batch).loss`"
+        )
+    own = set(map(id, model.parameters()))
+    if not trained or not own.issuperset(map(id, trained)):
+        raise ValueError(
+            "the optimizer has to train parameters of this model, and no others; put all that it "
+            "trains in one module, and pass that"
+        )
+    if any(param.grad is not None for param in model.parameters()):
+        raise ValueError("the rehearsal would drop the model's gradients; call zero_grad() first")
+
+
+def _place(offload: Place | None, gauge: Gauge) -> str | None:
+    if offload is None and gauge.is_gpu:
+        return PINNED
+    if offload is None:
+        usable = (p for p in (tempfile.gettempdir(), "/var/tmp") if os.access(p, os.W_OK))
+        return next((place for place in usable if not is_in_memory(place)), None)
+    require_usable(place := as_place(offload, "offload"))
+    if not gauge.is_gpu and (place == PINNED or is_in_memory(place)):
+        raise ValueError(
+            f"offload is {offload!r}, which is a CPU's own memory; pass a directory on a disk"
+        )
+    return place
