@@ -58,6 +58,7 @@ QUICK = (
     "gpu_check/test_gpu_check.py::test_a_failing",
     "integrations/test_as_stock.py::test_the_command_converts",
     "integrations/test_trainers.py::test_exact_traffic",
+    "memory/fit/test_compiled.py::test_where_a_graph",
     "memory/fit/test_distributed.py",
     "memory/fit/test_loops.py::test_unusual_backwards",
     "memory/fit/test_new_shapes.py::test_a_step_that_belies",

@@ -5,6 +5,7 @@ import argparse
 from bench.memory import (
     budget,
     capped,
+    compiled,
     exactness,
     finetune,
     lengths,
@@ -23,6 +24,7 @@ _SUITES = {
     "trainer": trainer,
     "budget": budget,
     "lengths": lengths,
+    "compiled": compiled,
     "finetune": finetune,
     "exact": exactness,
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -18,15 +18,22 @@ def build(name: str, workload: Workload, budget: int) -> Callable[[], None]:
     """A contender's step. It changes the workload's model.
 
     "fit" and "grid" keep to `budget`. "compile" is followed by its `activation_memory_budget`, as a
-    percentage.
+    percentage, and so is "whole", which makes one graph of the model. "compiled-fit" compiles the
+    model once, and keeps to `budget` if there is one.
     """
     kind, _, amount = name.partition(" ")
     model = workload.model
     blocks: list[Any] = [module for module in model.modules() if workload.is_block(module)]
     if kind in ("fit", "grid"):
         memory.Plan(model, budget, effort=Effort.GENETIC if kind == "fit" else Effort.GRID)
-    elif kind == "compile":
-        return _compiled(workload, blocks, int(amount) / 100)
+    elif kind == "compiled-fit":
+        if not hasattr(model, "get_compiler_config"):
+            workload.model = cast(torch.nn.Module, torch.compile(model))
+            memory.fit(workload.model, "100%")
+            workload.step()
+        memory.fit(workload.model, budget or "100%")
+    elif kind in ("compile", "whole"):
+        return _compiled(workload, blocks if kind == "compile" else [model], int(amount) / 100)
     elif kind != "plain":
         options: dict[str, Any] = {"use_reentrant": False}
         if kind == "selective":
@@ -37,7 +44,7 @@ def build(name: str, workload: Workload, budget: int) -> Callable[[], None]:
 
 
 def _compiled(workload: Workload, blocks: list[Any], share: float) -> Callable[[], None]:
-    """Block by block, so that one compilation serves them all."""
+    """One compilation serves all the blocks that are alike."""
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 

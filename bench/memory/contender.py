@@ -50,6 +50,10 @@ class Contender:
     def step(self, number: int = 0) -> Measured:
         return Measured(*self._ask("step", number))
 
+    def rebuild(self, name: str, budget: int) -> None:
+        """Makes it another contender on the same model, whose peaks count from here."""
+        self._ask("rebuild", name, budget)
+
     def tensor_peak(self) -> int:
         """The bytes that its largest step allocates. This spoils the peaks of later steps."""
         return int(self._ask("tensor_peak"))
@@ -67,9 +71,12 @@ class _Server:
         torch.manual_seed(0)
         self._workload, self._device = make(device), device
         self._workload.step()  # From here on the gradients are allocated.
+        self.rebuild(name, budget)
+
+    def rebuild(self, name: str, budget: int) -> None:
         self._step = build(name, self._workload, budget)
         self._workload.model.zero_grad(set_to_none=False)
-        self._baseline = Baseline(device)
+        self._baseline = Baseline(self._device)
 
     def step(self, number: int) -> Measured:
         torch.manual_seed(number)

@@ -37,9 +37,9 @@ def _transformers() -> Any:
     return transformers
 
 
-def resnet50(device: torch.device, batch: int = 16) -> Workload:
+def resnet50(device: torch.device, batch: int = 16, **sizes: Any) -> Workload:
     library = _transformers()
-    model = library.ResNetForImageClassification(library.ResNetConfig(num_labels=1000))
+    model = library.ResNetForImageClassification(library.ResNetConfig(num_labels=1000, **sizes))
     images = torch.randn(batch, 3, 224, 224, device=device)
     labels = torch.randint(1000, (batch,), device=device)
     return Workload(
@@ -89,10 +89,10 @@ def _of_varying_length(model: Any, block: str, rows: int, longest: int) -> Workl
     )
 
 
-def varying_llama(device: torch.device, width: int = 128) -> Workload:
+def varying_llama(device: torch.device, width: int = 128, depth: int = 6) -> Workload:
     library = _transformers()
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
-    config = library.LlamaConfig(vocab_size=512, num_hidden_layers=6, use_cache=False, **sizes)
+    config = library.LlamaConfig(vocab_size=512, num_hidden_layers=depth, use_cache=False, **sizes)
     model = library.LlamaForCausalLM(config).to(device)
     return _of_varying_length(model, "LlamaDecoderLayer", 4, width)
 
@@ -108,10 +108,13 @@ def varying_t5(device: torch.device, width: int = 128) -> Workload:
     return _of_varying_length(model, "T5Block", 4, width)
 
 
-def small_bert(device: torch.device) -> Workload:
-    return bert(
-        device, hidden_size=256, num_attention_heads=4, intermediate_size=1024, vocab_size=2000
-    )
+def small_bert(device: torch.device, **sizes: int) -> Workload:
+    sizes |= {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
+    return bert(device, vocab_size=2000, **sizes)
+
+
+def small_resnet(device: torch.device) -> Workload:
+    return resnet50(device, 4, embedding_size=32, hidden_sizes=[128], depths=[4])
 
 
 class _MeanSquare(nn.Module):

@@ -52,6 +52,11 @@ class LeanMode(DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile would compile nothing while the mode is on."""
+        return True
+
 
 def _remove(
     item: object, stack: list[Any], pop: Callable[[], Any], push: Callable[..., None]
@@ -170,10 +175,6 @@ def sequence_number(node: Any) -> int:
 def gradient_metadata(node: Any) -> list[Any]:
     """The shape, dtype and device of each gradient that the node takes."""
     return list(node._input_metadata)
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def start_counting_allocations() -> None:

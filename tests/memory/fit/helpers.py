@@ -22,7 +22,7 @@ class Case:
     """Of the plain peak: a budget that can be met, but not by keeping everything."""
 
     def step(self, model=None, number=0):
-        loss = self.loss(model or self.model, number)
+        loss = self.loss(self.model if model is None else model, number)
         loss.backward()
         return loss.detach()
 

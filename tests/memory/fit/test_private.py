@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
+from scrimp._torch_private import compiling
 from scrimp._torch_private import recording as _private
 
 
@@ -107,10 +108,13 @@ def test_modules():
     module.register_forward_hook(lambda *_: frames.extend(map(sys._getframe, range(4))))
     module(1)
     assert sum(map(_private.is_module_call, frames)) == 1
-    assert not _private.is_compiled(module)
-    assert _private.is_compiled(torch.compile(module, backend="eager"))
+    assert compiling.request_of(module) is None
+    wrapper = torch.compile(module, options={"max_autotune": True})
+    assert compiling.request_of(wrapper) == ("inductor", {"max_autotune": True})
+    assert compiling.original(wrapper) is module
+    assert compiling.request_of(torch.compiler.disable(module)) is None
     module.compile(backend="eager")
-    assert _private.is_compiled(module)
+    assert compiling.request_of(module) == ("eager", {})
 
 
 def test_counting_allocations():

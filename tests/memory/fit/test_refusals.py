@@ -116,20 +116,6 @@ def test_a_replay_refuses_a_bias_that_has_changed():
         loss.backward()
 
 
-def test_compilation_is_refused_before_or_after():
-    case = zoo.chain(2)
-    with pytest.raises(RuntimeError, match=r"cannot work under torch\.compile"):
-        memory.fit(torch.compile(case.model), "50%")
-    memory.fit(case.model, "50%")
-    with pytest.raises(RuntimeError, match=r"cannot work under torch\.compile"):
-        case.step(torch.compile(case.model, backend="eager"))
-    sine = torch.compile(lambda x: x.sin(), backend="eager")
-    calling = zoo.on_rows(zoo.Repeated(lambda x, layer: sine(layer(x))))
-    memory.fit(calling.model, "50%")
-    with pytest.raises(RuntimeError, match="hides the ops of a function that the step calls"):
-        calling.step()
-
-
 def test_other_hooks_may_not_hide_a_steps_tensors(tmp_path):
     case = zoo.chain(2)
     plan = memory.fit(case.model, "1GiB")

@@ -29,9 +29,19 @@ from torch import nn
 from scrimp import _cuda, _torch_private
 from scrimp._planner import Effort
 from scrimp._swap.port import Place
+from scrimp._torch_private import compiling
+from scrimp.memory._compiled import backend
+from scrimp.memory._compiled.shell import Shell
 from scrimp.memory._fit import models
 from scrimp.memory._fit.ceiling import Untaped
-from scrimp.memory._fit.session import Recorder, Session, SizeCheck, foreign_pack_hook, thread
+from scrimp.memory._fit.session import (
+    HOOKS,
+    Recorder,
+    Session,
+    SizeCheck,
+    foreign_pack_hook,
+    thread,
+)
 from scrimp.memory._fit.step import ProfilingForward, Remember, ScheduledForward, Step
 from scrimp.memory._fit.tape import Tape
 from scrimp.memory._planning import report
@@ -44,6 +54,7 @@ from scrimp.memory._planning.lending import Lender
 from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
 from scrimp.memory._profile.costs import Costs, import_meta_kernels
 from scrimp.memory._profile.heap import CAN_TRIM, Heap
+from scrimp.memory._saved.transforms import expect_no_transforms
 
 # With this many times the peak to spare, not even the sizes of a step's saved tensors are checked.
 _AMPLE = 16
@@ -65,7 +76,7 @@ def fit(
     given. A second call on the same model replaces the first.
 
     Args:
-        model: any eager module, which is not changed but for two hooks.
+        model: any module, which is not changed but for two hooks. Compile it first, if at all.
         budget: what one forward and backward may allocate on the device, new gradients included,
             above what was live when the forward began. Bytes, text such as "2GiB" or "1.5 GB", a
             share such as "40%" of the largest step's unplanned peak so far, or "auto" for what
@@ -86,13 +97,16 @@ class _Hook:
     Pickled models name this class, so it has to stay in this module.
     """
 
-    def __init__(self, act: Callable[..., None] | None = None) -> None:
-        self._act = act
+    def __init__(self, act: Callable[..., None] | None = None, starts_step: bool = False) -> None:
+        self._act, self._starts_step = act, starts_step
 
     def __call__(self, *arguments: Any) -> None:
-        if self._act is not None and (torch.is_grad_enabled() or thread.session is not None):
-            if torch.compiler.is_compiling():
-                models.refuse_tracing("the model")
+        if self._act is None:
+            return
+        if torch.compiler.is_compiling():
+            if self._starts_step and torch.is_grad_enabled():
+                backend.require_step()
+        elif torch.is_grad_enabled() or thread.session is not None:
             self._act(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,6 +135,7 @@ class Plan:
         self._model, self._params = weakref.ref(model), list(model.parameters())
         self._lender, self._gradient_hooks = Lender(self._cache), GradientHooks()
         self._heap = Heap()
+        self._compilation = backend.Compilation(self._forms.precision is not None, HOOKS)
         self._context: Context | None = None
         self._was_checkpointed = False
         # What `report` describes: an entry, with its last step's limit and missing gradients.
@@ -128,12 +143,18 @@ class Plan:
         import_meta_kernels()
         if not any(param.is_meta for param in self._params):
             self._survey(model, ())
-        if model in _plans and (earlier := _plans[model]()) is not None:
+        original = compiling.original(model)
+        if original in _plans and (earlier := _plans[original]()) is not None:
             earlier.remove()
-        _plans[model] = weakref.ref(self)
-        self._hooks = [
-            model.register_forward_pre_hook(_Hook(self._enter), prepend=True, with_kwargs=True),
-            model.register_forward_hook(_Hook(self._leave), always_call=True),
+        _plans[original] = weakref.ref(self)
+        shells = [Shell(model)] if compiling.compiled_call(model) else []
+        hooked = shells[0] if shells else model
+        self._hooks: list[Any] = [
+            hooked.register_forward_pre_hook(
+                _Hook(self._enter, starts_step=True), prepend=True, with_kwargs=True
+            ),
+            hooked.register_forward_hook(_Hook(self._leave), always_call=True),
+            *shells,
         ]
 
     @contextlib.contextmanager
@@ -174,12 +195,16 @@ class Plan:
         Session.current()
 
     def _open(self, model: nn.Module, *, is_block: bool) -> Session:
+        if self._compilation.is_used:
+            expect_no_transforms(self)
         start = partial(self._start_step, model, is_block)
-        return Session(self, start, is_lossy=self._forms.precision is not None)
+        return Session(
+            self, start, self._compilation.start, is_lossy=self._forms.precision is not None
+        )
 
-    def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        session = Session.current()
-        if not torch.is_grad_enabled():
+    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        session, model = Session.current(), self._model()
+        if not torch.is_grad_enabled() or model is None:
             return
         if session is not None and session.owner is not self:
             raise RuntimeError(
@@ -219,9 +244,8 @@ class Plan:
 
         # The first step with its shapes, or one whose path keeps changing, measures itself.
         if entry is None or not entry.is_settled():
-            context = (inputs is None and self._latest and self._context) or self._survey(
-                model, inputs
-            )
+            can_reuse = inputs is None and self._latest and not self._compilation.is_used
+            context = (can_reuse and self._context) or self._survey(model, inputs)
             limit = self._limit_now(context)
             remember = partial(self._remember, signature, limit, False)
             return recorder.record(
@@ -294,13 +318,16 @@ class Plan:
     def _survey(self, model: nn.Module, inputs: object) -> Context:
         """The model may have been moved, wrapped or given new parameters since the last time."""
         models.require_supported(model)
+        self._compilation.survey(model)
         self._params, device = list(model.parameters()), models.device_of(model, inputs)
         if self._context is not None and self._context.device == device:
             costs = self._context.costs
         else:
             costs = Costs(device)
             self._forms.calibrate(device)
-        names = {id(module): name for name, module in model.named_modules()}
+        # Hooks that follow the modules would make torch.compile trace them again in each step.
+        named = () if self._compilation.is_used else model.named_modules()
+        names = {id(module): name for name, module in named}
         params, hooks = self._params, self._gradient_hooks
         heap = self._heap if CAN_TRIM and not _cuda.is_gpu(device) else None
         hooks.units = units = Units(model, _cuda.is_gpu(device))

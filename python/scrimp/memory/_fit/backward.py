@@ -13,6 +13,7 @@ from scrimp import _planner, _torch_private
 from scrimp._planner import ABSENT, RAW, SWAPPED, Effort
 from scrimp._tape import Handle
 from scrimp._torch_private import recording as _private
+from scrimp._torch_private.compiling import has_pure_backward
 from scrimp.memory._fit.store import ValueStore
 from scrimp.memory._fit.tape import Tape, replaying
 from scrimp.memory._planning.budget import Limit, size_text
@@ -359,7 +360,9 @@ class ProfilingBackward(Backward):
                 continue
             # The user's own code may have effects, and so may the unpacking of a checkpoint.
             is_in_checkpoint = traced.op >= 0 and trace.ops[traced.op].region
-            if is_in_checkpoint or isinstance(node, _private.CustomNode):
+            if is_in_checkpoint or (
+                isinstance(node, _private.CustomNode) and not has_pure_backward(node)
+            ):
                 continue
             needed = sum(cost.incoming) + cost.extra + cost.uncertainty + planner.fixed_bytes
             self._make_room(trace.used_bytes(traced.stage) + needed, budget * 3 // 4)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,22 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scrimp._swap.cell import WINDOW_BYTES
 from scrimp._swap.tensor import is_offloaded
-from scrimp._torch_private import recording as _private
 from scrimp.memory._planning.gradients import GradientHooks, lacks_gradient
 
 _DEEPEST_NESTING = 4
-
-
-def refuse_compilation(where: str) -> NoReturn:
-    raise RuntimeError(
-        f"memory.fit cannot work under torch.compile, which hides the ops of {where}. Call it "
-        "uncompiled, or remove() the plan and set torch.compile's activation_memory_budget"
-    )
-
-
-def refuse_tracing(where: str) -> None:
-    """The compiler would swallow an error in what it traces, so this steps out of that."""
-    torch.compiler.disable(refuse_compilation)(where)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -43,8 +30,6 @@ def require_supported(model: nn.Module) -> None:
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
     for name, module in model.named_modules():
         where = name or "the model"
-        if _private.is_compiled(module):
-            refuse_compilation(where)
         if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
             raise RuntimeError(
                 f"memory.fit cannot work under FullyShardedDataParallel, which wraps {where}. "

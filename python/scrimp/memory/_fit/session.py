@@ -16,7 +16,7 @@ from scrimp import _torch_private
 from scrimp._tape import Handle
 from scrimp._torch_private import recording as _private
 from scrimp.memory._fit.fsdp import UnitWatch
-from scrimp.memory._fit.models import refuse_tracing, tensors_in
+from scrimp.memory._fit.models import tensors_in
 from scrimp.memory._profile.ops import KNOWN, Traits, traits_of
 from scrimp.memory._saved.guards import Kept
 from scrimp.memory._saved.hooks import SavedTensorHooks, exclusive_hooks
@@ -31,7 +31,6 @@ _VIEW = torch.ops.aten.view.default
 _DETACH, _IS_PINNED = torch.ops.aten.detach.default, torch.ops.aten.is_pinned.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
 _SYS = vars(sys)  # Quicker than `getattr` for a name that is mostly missing.
-_CALLED = "a function that the step calls"
 
 
 class Listener(Protocol):
@@ -95,8 +94,6 @@ class _OpMode(_private.LeanMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            refuse_tracing(_CALLED)
         traits, kwargs = KNOWN.get(id(func)) or traits_of(func), kwargs or {}
         if (step := self._recorder.step or self._recorder.late_step()) is None:
             return traits.call(*args, **kwargs)
@@ -190,8 +187,6 @@ class Recorder(SavedTensorHooks):
         self._undo.run()
 
     def pack(self, tensor: Tensor) -> Kept | Handle:
-        if torch.compiler.is_compiling():
-            refuse_tracing(_CALLED)
         if _SYS.get("last_value") is not self._last_error:
             # An interactive shell keeps its latest exception, and with it an interrupted call.
             self._last_error = _SYS.get("last_value")
@@ -212,6 +207,10 @@ class Recorder(SavedTensorHooks):
         if self._mode is None:
             self._mode = _OpMode(self)
             _private.enter_mode(self._mode)
+
+
+HOOKS = _OpMode.__torch_dispatch__, Recorder.pack
+"""What torch calls from inside the program's ops."""
 
 
 def foreign_pack_hook() -> object:
@@ -265,9 +264,17 @@ class Session:
     """
 
     def __init__(
-        self, owner: object, start: Callable[[Recorder, object], None], is_lossy: bool
+        self,
+        owner: object,
+        start: Callable[[Recorder, object], None],
+        prepare: Callable[[Undo], None],
+        is_lossy: bool,
     ) -> None:
-        """`start` sets a recorder going on a step with the given inputs."""
+        """`start` sets a recorder going on a step with the given inputs.
+
+        `prepare` turns on whatever else has to be on for as long as the session is open.
+        """
+        self._prepare = prepare
         self.owner, self._start, self._recorder = owner, start, Recorder(is_lossy)
         self._call: _Call | None = None
         self._handled: BaseException | None = None
@@ -294,6 +301,7 @@ class Session:
         self._undo.add(self._forget)
         thread.session = self
         exclusive_hooks(self._undo, "memory.fit", Session.current)
+        self._prepare(self._undo)
         self._undo.add(self._recorder.close)
         self._recorder.open(self.owner)
 

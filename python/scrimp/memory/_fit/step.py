@@ -131,7 +131,8 @@ class ProfilingForward:
         # If an interrupt keeps `close` from being called, the hooks go when this object does.
         self._undo = Undo()
         weakref.finalize(self, self._undo.run)
-        follow_modules(self._undo, self._modules.enter, self._modules.leave)
+        if self._context.names:
+            follow_modules(self._undo, self._modules.enter, self._modules.leave)
 
     @classmethod
     def late(
@@ -181,7 +182,7 @@ class ProfilingForward:
                 self._hold(index)
         cost = costs.of_op(traits, args, kwargs)
         self._note_unseen_ops(op.index)
-        where = self._modules.current, self._region()
+        where = traits.module or self._modules.current, self._region()
         self._ops.append(TracedOp(op.key, op.elements, op.inputs, op.is_replayable, cost, *where))
         self._make_room(cost.output_bytes + cost.scratch)
         result = costs.run(cost, traits, args, kwargs)

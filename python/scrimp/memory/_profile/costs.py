@@ -10,9 +10,10 @@ from torch import Tensor
 
 from scrimp import _cuda, _torch_private
 from scrimp._layout import element_span
-from scrimp._tape import has_storage
 from scrimp._swap.tensor import is_offloaded, is_read_in_windows
+from scrimp._tape import has_storage
 from scrimp._torch_private import recording as _private
+from scrimp._torch_private.compiling import call_node
 from scrimp.memory._profile.meter import Meter, can_count_memory, measured
 from scrimp.memory._profile.ops import Traits, tensors_of
 from scrimp.memory._profile.trace import Gradient, NodeCost, OpCost, TracedNode
@@ -110,7 +111,7 @@ class Costs:
                 for each in _private.gradient_metadata(node)
             ]
             with torch.no_grad():
-                given, seconds, rise = measured(lambda: node(*taken), self.device)
+                given, seconds, rise = measured(lambda: call_node(node, *taken), self.device)
         except RuntimeError:
             return  # It does not take zeros, or the device is full. The guess stands.
         self._note(traced, seconds, rise, given if isinstance(given, tuple) else (given,), taken)

@@ -13,6 +13,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+COMPILED = "scrimp_compiled"
+"""The namespace of the pieces of compiled graphs, whose tags say what their ATen ops do."""
 # These change no element, although their schemas do not say so.
 _UNDECLARED_VIEWS = _names(
     "_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk record_stream is_pinned"
@@ -52,7 +54,8 @@ class Traits:
         stem = name.removesuffix("_")
         positions = {argument.name: i for i, argument in enumerate(schema.arguments)}
         self.func, self.call, self.name = func, _private.kernel(func), name
-        self.is_aten = namespace == "aten"
+        self.is_aten = namespace in ("aten", COMPILED)
+        self.module = ""  # Where a compiled piece is, since no module runs around it.
         self.is_view = self.is_aten and name not in _RESIZERS
         self.is_view &= func.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in tags
         self.is_random = torch.Tag.nondeterministic_seeded in tags

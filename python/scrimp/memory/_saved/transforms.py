@@ -49,6 +49,11 @@ def _stop_watching() -> None:
         sys.setprofile(None)
 
 
+def expect_no_transforms(user: object) -> None:
+    """Spares its first run the profile function, which would slow a compiler down severalfold."""
+    _uses_transforms.setdefault(user, False)
+
+
 class TransformWatch:
     """For one block of code: `consider` each model or function that it runs, then `conclude`."""
 
