@@ -2,17 +2,28 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-Owner = TypeVar("Owner")
+
+class Claimant(Protocol):
+    @property
+    def frees_gradients(self) -> bool:
+        """Whether it would free them during a backward that started now."""
+
+    @property
+    def waiting_bytes(self) -> int:
+        """The most that the gradients take which it has been given, and has yet to free."""
+
+
+Owner = TypeVar("Owner", bound=Claimant)
 
 # By id, since torch.utils.swap_tensors refuses a tensor that has a weak reference. If an id is
 # used again, its old handle belongs to a dead tensor, and removing that does nothing.
 _handles: dict[int, RemovableHandle] = {}
-_owners: dict[int, Callable[[], object]] = {}
+_owners: dict[int, Callable[[], Claimant | None]] = {}
 
 
 def release_gradients(params: Iterable[Tensor]) -> None:
@@ -43,10 +54,10 @@ def claim_gradient(
     return weakref.finalize(owner, _remove, id(param), handle)
 
 
-def claimant(param: Tensor) -> object:
+def claimant(param: Tensor) -> Claimant | None:
     """The owner of the claim on its gradient, or None."""
     reference = _owners.get(id(param))
-    return reference and reference()
+    return None if reference is None else reference()
 
 
 def _remove(param_id: int, handle: RemovableHandle) -> None:

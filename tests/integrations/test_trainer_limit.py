@@ -1,5 +1,7 @@
 """`Trainer(memory=)`, against the same Trainer without it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from bench.memory.peak import status_bytes
 from scrimp import integrations, memory
 from scrimp.integrations._largest_batch import largest_batch
+from scrimp.memory._job import decision
 from tests.distributed.test_examples import example
 from tests.memory.language_models import batch, language_model, saved_with_a_tokenizer
 from tests.memory.test_limit import MIB, resident
@@ -127,21 +130,52 @@ class Stream(IterableDataset):
         self.rows = rows
 
     def __iter__(self):
-        return iter(self.rows)
+        yield from self.rows
+
+
+class Rereadable(Stream):
+    __module__ = "datasets.iterable_dataset"
 
 
 @pytest.mark.parametrize("count", [1, 2, 9, 12])
-@pytest.mark.parametrize("kind", [list, Stream])
+@pytest.mark.parametrize("kind", [list, Rereadable])
 def test_the_largest_batch(kind, count):
     rows = ROWS[1:count:2] + ROWS[:count:2]
     found = largest_batch(DataLoader(kind(rows), collate_fn=list), 3)
     assert found == ROWS[:count][::-1][:3]
 
 
+def test_gradients_are_kept_for_whatever_may_read_them(tmp_path):
+    class Theirs(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+    class Mine(integrations.Trainer, Theirs):
+        pass
+
+    each = trainer(tmp_path, language_model(), ROWS, {"memory": "100GiB"}, max_grad_norm=0)
+    assert each._need_of_gradients() is None
+    each.__class__ = Mine
+    assert each._need_of_gradients().startswith("Theirs.training_step")
+
+
+def test_after_training_a_backward_leaves_its_gradients(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        return outputs.logits.square().mean() / num_items_in_batch
+
+    options = {"memory": "100GiB", "compute_loss_func": loss}
+    each = trainer(tmp_path, language_model(), ROWS, options, max_grad_norm=0)
+    with mock.patch.object(decision, "cheapest", return_value=[decision.Measure.BACKWARD]):
+        each.train()
+    assert "yes: each gradient" in each.job.report()
+    each.model(**pad(ROWS[:2])).loss.backward()
+    assert all(param.grad is not None for param in each.model.parameters())
+
+
 def test_a_stream_loses_no_example(tmp_path):
     found = []
     for options in ({}, {"memory": "100GiB"}):
-        each = trainer(tmp_path, language_model(), Stream(ROWS), options)
+        each = trainer(tmp_path, language_model(), Rereadable(ROWS), options)
         each.train()
         found.append(digest(each.model))
     assert_close(*found, rtol=0, atol=0)

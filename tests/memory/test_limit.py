@@ -237,6 +237,18 @@ def test_a_sharded_optimizer(tmp_path):
     on_ranks(_on_two_ranks, 2, tmp_path)
 
 
+def test_a_rehearsal_leaves_what_lies_outside_the_model(tmp_path):
+    model, optimizer = start(width=8, depth=1)
+    gain = torch.ones((), requires_grad=True)
+    memory.limit(model, optimizer, "100GiB", lambda: gain * model(torch.empty(4))).remove()
+    assert gain.grad is None
+    first, *rest = model.parameters()
+    other = optim.SGD([first], step_in_backward=True)
+    with pytest.raises(ValueError, match="another optimizer"):
+        memory.limit(model, optim.SGD(rest), "100GiB", lambda: model(torch.empty(4)))
+    assert not other.state
+
+
 def test_bad_arguments(tmp_path):
     model, optimizer = start(width=8, depth=1)
     good = {"model": model, "optimizer": optimizer, "memory": "100GiB"}

@@ -76,6 +76,7 @@ void bind_tape(py::module_& module) {
       .def("maker", &Tape::maker)
       .def("is_read", &Tape::is_read)
       .def("end", &Tape::end)
+      .def("drop_tensors", &Tape::drop_tensors)
       .def("cut", &Tape::cut)
       .def("guard", &Tape::guard)
       .def("reads_freed_memory",

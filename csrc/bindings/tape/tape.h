@@ -175,6 +175,13 @@ class Tape {
     }
   }
 
+  // For a forward that has ended. Their histories lead back here, where no collector would see it.
+  void drop_tensors() {
+    check_aliases();
+    written_ = py::list();
+    statistics_ = py::dict();
+  }
+
   // Makes a replay raise if it finds that this value is no longer what it is now.
   void guard(int index, py::handle storage) {
     if (!is_read(index) || store.values[index].is_weight || checksums.contains(index)) return;

@@ -59,10 +59,15 @@ def request_of(module: nn.Module) -> Request | None:
 
 def running_request() -> Request:
     """Of the innermost compiled function that is being called."""
+    return _request(compiled_frame().f_locals["self"])
+
+
+def compiled_frame() -> Any:
+    """That of the innermost compiled function that is being called, or None."""
     frame: Any = sys._getframe()
-    while frame.f_code.co_name != "compile_wrapper":
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
         frame = frame.f_back
-    return _request(frame.f_locals["self"])
+    return frame
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -160,7 +165,12 @@ def faking() -> Iterator[None]:
     from torch._dispatch.python import enable_python_dispatcher
 
     mode = _fake_mode()
-    with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+    with (
+        mode,
+        enable_python_dispatcher(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        _torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
+    ):
         yield
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset
 
 _LONGEST_SEARCH_SECONDS = 10
@@ -27,14 +28,16 @@ def largest_batch(loader: DataLoader[Any], batch_size: int) -> Any:
 def _examples(dataset: Any) -> Iterable[Any]:
     if not isinstance(dataset, IterableDataset):
         return map(dataset.__getitem__, _spread(len(dataset)))
-    while isinstance(getattr(dataset, "dataset", None), IterableDataset):
-        dataset = dataset.dataset  # Accelerate's shard of it.
-    if (stream := iter(dataset)) is iter(dataset):
+    if isinstance(dataset, IterableDatasetShard):
+        dataset = dataset.dataset
+    # Other streams may draw from a file or a queue, and training would miss what was read here.
+    if not any(kind.__module__.startswith("datasets.") for kind in type(dataset).__mro__):
         raise TypeError(
-            f"train_dataset, a {type(dataset).__name__}, can be read only once, so memory= cannot "
-            "look for its largest batch. Override the Trainer's largest_batch() to return one"
+            f"train_dataset, a {type(dataset).__name__}, is a stream that may be read only once, so "
+            "memory= cannot look for its largest batch. Override the Trainer's largest_batch() to "
+            "return one"
         )
-    return itertools.islice(stream, _FIRST_OF_A_STREAM)
+    return itertools.islice(dataset, _FIRST_OF_A_STREAM)
 
 
 def _spread(count: int) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.serialization import config as loading
 
+import scrimp
 from scrimp import optim
 from scrimp._swap.port import Place, is_in_memory
 from scrimp.distributed import ShardedOptimizer
 from scrimp.integrations import _clipping, _glue, _lean, _pretrained, _rank_files
 from scrimp.integrations._accelerate import require_data_parallel
 from scrimp.integrations._largest_batch import largest_batch
-from scrimp.memory import Job, Plan, fit
+from scrimp.memory import Job, Plan
 from scrimp.memory._job.job import parse_limit
 from scrimp.memory._job.rehearsal import unchanged_random_states
 
@@ -27,12 +29,14 @@ from scrimp.memory._job.rehearsal import unchanged_random_states
 OVERRIDDEN = (
     "_clip_grad_norm",
     "_get_grad_norm",
+    "_get_num_items_in_batch",
     "_wrap_model",
     "_save",
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
 )
 _SHARDS_IN_A_LIMIT = 16
+_GRADIENT_HOOKS = ("on_pre_optimizer_step", "on_optimizer_step")
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
 
 if _missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
@@ -130,6 +134,9 @@ class Trainer(transformers.Trainer):
                 _clipping.cancel(self._inner_optimizer)
             _glue.flush_after_error([self._inner_optimizer])
             raise
+        finally:
+            if self.job is not None:
+                self.job._keep_gradients()
         _glue.flush([self._inner_optimizer])
         return result
 
@@ -170,7 +177,7 @@ class Trainer(transformers.Trainer):
     def _plan_for_the_model(self) -> None:
         # With `model_init`, each run has a new one.
         if self._budget is not None and self._planned_model is not self.model:
-            self.plan, self._planned_model = fit(self.model, self._budget), self.model  # type: ignore[assignment]
+            self.plan, self._planned_model = scrimp.memory.fit(self.model, self._budget), self.model  # type: ignore[assignment]
 
     def _apply_limit(self) -> None:
         """Once in a run: after the optimizer has been built, and before it loads any state."""
@@ -179,10 +186,12 @@ class Trainer(transformers.Trainer):
         model: Any = self.model
         with unchanged_random_states(model):
             batch = self._prepare_inputs(self.largest_batch())
+        items = self._get_num_items_in_batch([batch], self.args.device)
+        counted = {"num_items_in_batch": items}
 
         def loss() -> Any:
             with self.compute_loss_context_manager():
-                return self.compute_loss(model, dict(batch))
+                return self.compute_loss(model, dict(batch), **counted)
 
         model.train().zero_grad()
         self.job = Job(
@@ -207,18 +216,19 @@ class Trainer(transformers.Trainer):
 
     def _need_of_gradients(self) -> str | None:
         """Why they have to last until the step, if they do."""
-        args, hook = self.args, transformers.TrainerCallback.on_pre_optimizer_step
+        args = self.args
         if args.max_grad_norm > 0:
             return f"max_grad_norm={args.max_grad_norm} needs every gradient before the first step"
         if args.gradient_accumulation_steps > 1:
             return f"gradients accumulate over {args.gradient_accumulation_steps} batches"
         if self.accelerator.scaler is not None:
             return "fp16's loss scale has to be checked first"
-        for callback in self.callback_handler.callbacks:
-            if type(callback).on_pre_optimizer_step is not hook:
-                return f"{type(callback).__name__}.on_pre_optimizer_step may read the gradients"
-        if type(self).training_step is not Trainer.training_step:
-            return f"{type(self).__name__}.training_step may read the gradients"
+        for callback, name in itertools.product(self.callback_handler.callbacks, _GRADIENT_HOOKS):
+            if getattr(type(callback), name) is not getattr(transformers.TrainerCallback, name):
+                return f"{type(callback).__name__}.{name} may read the gradients"
+        for kind in type(self).__mro__:
+            if "training_step" in vars(kind) and kind not in (Trainer, transformers.Trainer):
+                return f"{kind.__name__}.training_step may read the gradients"
         return None
 
     def _adamw(self, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -43,7 +43,11 @@ class BackwardStepper:
         self._stepped: dict[int, tuple[int, Tensor]] = {}
         self._options_used: dict[int, tuple[object, ...]] = {}
         self._wrappers: WrapperWatch | None = None
-        self.is_paused = False
+        self.is_paused, self.waiting_bytes = False, 0
+
+    @property
+    def frees_gradients(self) -> bool:
+        return not self.is_paused
 
     def follow_groups(self) -> None:
         """Hooks the parameters whose groups now ask for it, and lets go of all others."""

@@ -19,8 +19,10 @@ from torch.utils.checkpoint import checkpoint
 
 from scrimp import memory
 from scrimp._torch_private import compiling
-from scrimp.memory._compiled.cuts import cut
+from scrimp.memory._compiled.backend import Compilation
+from scrimp.memory._compiled.cuts import cut, name_of
 from scrimp.memory._compiled.layout import use_channels_last
+from scrimp.memory._saved.undo import Undo
 from tests.memory.fit.helpers import TOLERANCE, Case, assert_identical, profiled_peak, totals
 
 NO_KERNELS = {"fallback_by_default": True, "fallback_random": True, "pattern_matcher": False}
@@ -289,6 +291,64 @@ def test_a_model_that_is_compiled_in_place_can_be_copied_and_restored():
 
 def test_backends_that_generate_no_code_are_followed_op_by_op():
     check(case_of(Net()), partial(torch.compile, backend="aot_eager"))
+
+
+def test_a_step_that_outgrows_its_plan_inside_compiled_code():
+    class Growing(Net):
+        copies = 1
+
+        def forward(self, x):
+            return self.blocks[-1](self.blocks[:-1](x.repeat(self.copies, 1)).relu_())
+
+    model = Growing(4)
+    model.blocks = nn.Sequential(*model.blocks)
+    plain, x = copy.deepcopy(model), torch.randn(2048, 16)
+    for block in model.blocks[:-1]:
+        block.compile(backend="eager", dynamic=False)
+    memory.fit(model, "20MiB")
+    for number, copies in enumerate([1, 1, 4, 4]):
+        model.copies = plain.copies = copies
+        case = Case(model, lambda model, _: model(x).square().mean())
+        assert_identical(outcome(case, model, number), outcome(case, plain, number))
+
+
+def test_a_weight_that_is_written_between_two_products():
+    first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(3, 4)
+
+    def function(x):
+        early = first(x)
+        second.weight.data.mul_(0.5)
+        return early * second(x)
+
+    def backend(graph, _):
+        names = [name_of(node) for piece in cut(graph) for node in piece.graph.graph.nodes]
+        assert [name for name in names if name in ("linear", "mul_")] == [
+            "linear",
+            "mul_",
+            "linear",
+        ]
+        return graph.forward
+
+    assert_close(torch.compile(function, backend=backend)(x), first(x) * second(x))
+
+
+def test_a_backward_inside_compiled_code_is_refused():
+    model = Net(1)
+    plan = memory.fit(model, "100%")
+    step = torch.compile(lambda x: model(x).sum().backward(), backend="eager")
+    with pytest.raises(RuntimeError, match=r"call backward\(\) outside"), plan.step():
+        step(torch.randn(8, 16))
+    assert compiling.stance() == ("default", None)
+
+
+def test_steps_on_two_threads_may_end_in_any_order():
+    undos = [Undo(), Undo()]
+    for undo in undos:
+        Compilation(False, ()).start(undo)
+    undos[0].run()
+    assert compiling.stance()[1] is not None
+    undos[1].run()
+    assert compiling.stance() == ("default", None)
 
 
 def test_refusals():

@@ -6,7 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 import scrimp
 from scrimp import memory
 from tests.memory.fit import zoo
-from tests.memory.fit.helpers import assert_identical, totals
+from tests.memory.fit.helpers import TOLERANCE, assert_identical, profiled_peak, totals
 from tests.support.ranks import on_ranks
 
 
@@ -37,3 +37,27 @@ def _with_and_without_a_budget(_, wrapping):
 @pytest.mark.parametrize("wrapping", ["ddp", "sharded", "overlap"])
 def test_replicas_train_to_the_same_bits(wrapping):
     on_ranks(_with_and_without_a_budget, 2, wrapping)
+
+
+def _with_freed_gradients(_):
+    """The gradients take 4 MiB in all."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))
+    optimizer = scrimp.distributed.ShardedOptimizer(
+        model.parameters(), scrimp.optim.SGD, overlap=True, free_gradients=True, bucket_size=1 << 17
+    )
+    memory.fit(model, budget := 2 << 20)
+
+    def step():
+        model(torch.randn(4, 256)).sum().backward()
+
+    for _ in range(2):
+        step()
+        optimizer.step()
+    assert profiled_peak(step) <= TOLERANCE * budget
+    optimizer.step()
+    with pytest.raises(memory.BudgetError, match="for gradients"), optimizer.no_sync():
+        step()
+
+
+def test_gradients_that_overlap_frees_are_not_charged():
+    on_ranks(_with_freed_gradients, 2)

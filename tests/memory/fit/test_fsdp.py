@@ -158,6 +158,17 @@ def _under_the_first_fsdp(_):
         memory.fit(wrapped, "50%")
 
 
+def _compiled_too(_):
+    model = Block()
+    model.compile(backend="eager")
+    with pytest.raises(RuntimeError, match="not with both"):
+        memory.fit(fully_shard(model), "50%")
+
+
+def test_compiling_as_well_is_refused():
+    on_ranks(_compiled_too, 1)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_first_fsdp_is_refused():
     on_ranks(_under_the_first_fsdp, 1)

@@ -6,6 +6,7 @@ backend apart, so a step never gets one that was compiled outside it, nor the ot
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NoReturn
@@ -72,10 +73,12 @@ class Compilation:
     """Sends whatever is compiled during one plan's steps to our backend."""
 
     _open: "list[Compilation]" = []  # noqa: RUF012
+    _lock, _shared = threading.RLock(), Undo()
 
     def __init__(self, is_lossy: bool, hooks: Sequence[Callable[..., Any]]) -> None:
         """`hooks` are the functions through which torch calls a step. They must not be traced."""
         self._is_lossy, self._hooks, self._backend = is_lossy, hooks, _backend("[]")
+        self._is_sharded = False
         self.is_used = False
         """Whether the model has compiled parts, or a step has compiled something."""
 
@@ -90,6 +93,16 @@ class Compilation:
         if self._is_lossy:
             refuse_compression()
         self.is_used = True
+        self.note_sharding(self._is_sharded)
+
+    def note_sharding(self, is_sharded: bool) -> None:
+        """The hooks that follow FSDP's units would have torch compile again in every step."""
+        self._is_sharded = is_sharded
+        if is_sharded and self.is_used:
+            raise RuntimeError(
+                "memory.fit works with torch.compile or with FSDP2, but not with both. Leave the "
+                "model uncompiled, or use torch's activation_memory_budget in place of the plan"
+            )
 
     def start(self, undo: Undo) -> None:
         """Lasts until `undo` runs."""
@@ -109,15 +122,21 @@ class Compilation:
             return
         for hook in self._hooks:
             compiling.never_trace(hook.__code__)
-        undo.add(self._forget)
-        self._open.append(self)
-        undo.add(_set_backend, forced)
-        _set_backend(self._backend)
-        undo.add(_tracer_settings()())
+        undo.add(self._close)
+        with self._lock:
+            self._open.append(self)
+            if len(self._open) == 1:
+                self._shared.add(_tracer_settings()())
+            _set_backend(self._backend)
 
-    def _forget(self) -> None:
-        if self in self._open:
-            self._open.remove(self)
+    def _close(self) -> None:
+        """Steps on other threads may end in any order."""
+        with self._lock:
+            if self in self._open:
+                self._open.remove(self)
+            _set_backend(self._open[-1]._backend if self._open else None)
+            if not self._open:
+                self._shared.run()
 
 
 def _set_backend(backend: object) -> None:

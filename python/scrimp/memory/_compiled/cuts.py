@@ -89,8 +89,10 @@ def _gather_siblings(graph: fx.Graph) -> None:
             if latest is not None and _are_siblings(latest, node):
                 latest.append(node)
             latest = node
-        elif node.op.startswith("call_") and compiling.example(node) is None:
-            latest = None  # It may change a global state, as autocast does.
+        elif node.op.startswith("call_") and (
+            compiling.example(node) is None or changed_storages(node)
+        ):
+            latest = None  # It may change a weight, or a global state as autocast does.
 
 
 def _are_siblings(first: fx.Node, second: fx.Node) -> bool:

@@ -72,7 +72,9 @@ class PieceOp:
             return _new_storages(results, arguments)
 
         op, device = self._define(kernel), next(iter(self._random_devices), None)
-        generator = _cuda.default_generator(device) if device and _cuda.is_gpu(device) else None
+        generator = None if device is None else torch.default_generator
+        if device is not None and _cuda.is_gpu(device):
+            generator = _cuda.default_generator(device)
 
         def forward(inputs: list[Any]) -> list[Any]:
             try:

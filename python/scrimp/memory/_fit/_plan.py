@@ -49,7 +49,7 @@ from scrimp.memory._planning.budget import Limit, free_memory, parse_budget
 from scrimp.memory._planning.cache import Cache, CacheEntry, Signature
 from scrimp.memory._planning.forms import Forms
 from scrimp.memory._planning.fsdp import Units
-from scrimp.memory._planning.gradients import GradientHooks
+from scrimp.memory._planning.gradients import GradientHooks, waiting_bytes
 from scrimp.memory._planning.lending import Lender
 from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
 from scrimp.memory._profile.costs import Costs, import_meta_kernels
@@ -131,15 +131,13 @@ class Plan:
         model = models.unwrapped(model)
         models.require_supported(model)
         self._limit, self._effort = parse_budget(budget), effort
-        self._forms, self._cache = Forms(offload, compress), Cache()
+        self._forms = Forms(offload, compress)
         self._model, self._params = weakref.ref(model), list(model.parameters())
-        self._lender, self._gradient_hooks = Lender(self._cache), GradientHooks()
-        self._heap = Heap()
+        self._gradient_hooks, self._heap = GradientHooks(), Heap()
         self._compilation = backend.Compilation(self._forms.precision is not None, HOOKS)
         self._context: Context | None = None
         self._was_checkpointed = False
-        # What `report` describes: an entry, with its last step's limit and missing gradients.
-        self._latest: tuple[CacheEntry, Limit, list[bool]] | None = None
+        self._forget_steps()
         import_meta_kernels()
         if not any(param.is_meta for param in self._params):
             self._survey(model, ())
@@ -193,6 +191,12 @@ class Plan:
             hook.remove()
         self._hooks = []
         Session.current()
+
+    def _forget_steps(self) -> None:
+        self._cache = Cache()
+        self._lender = Lender(self._cache)
+        # What `report` describes: an entry, with its last step's limit and missing gradients.
+        self._latest: tuple[CacheEntry, Limit, list[bool]] | None = None
 
     def _open(self, model: nn.Module, *, is_block: bool) -> Session:
         if self._compilation.is_used:
@@ -260,7 +264,7 @@ class Plan:
             raise report.refusal(planner, start, schedule.budget, limit)
         self._latest = entry, limit, lacking
         remember = partial(self._remember, signature, limit, True)
-        if schedule.keeps_everything and not entry.divergences:
+        if self._needs_no_tape(schedule, limit, is_block) and not entry.divergences:
             return _run_without_tape(recorder, schedule, limit, remember, is_block)
         recorder.record(Step(ScheduledForward(schedule, limit, remember)))
 
@@ -280,11 +284,16 @@ class Plan:
             self._lender.note_miss(entry)
             self._remember(signature, limit, False, planner)
 
-        if schedule.keeps_everything:
+        if self._needs_no_tape(schedule, limit, is_block):
             _run_without_tape(recorder, schedule, limit, remember, is_block)
         else:
             recorder.record(Step(ScheduledForward(schedule, limit, remember)))
         return True
+
+    def _needs_no_tape(self, schedule: Schedule, limit: Limit, is_block: bool) -> bool:
+        """A tape cannot start inside compiled code, so there it is on unless nothing is checked."""
+        can_start_late = not self._compilation.is_used or _is_ample(schedule, limit, is_block)
+        return schedule.keeps_everything and can_start_late
 
     def _remember(
         self, signature: Signature, limit: Limit, has_diverged: bool, planner: Planner
@@ -331,7 +340,8 @@ class Plan:
         params, hooks = self._params, self._gradient_hooks
         heap = self._heap if CAN_TRIM and not _cuda.is_gpu(device) else None
         hooks.units = units = Units(model, _cuda.is_gpu(device))
-        reserve = models.travelling_bytes(params) + units.reserve
+        self._compilation.note_sharding(bool(units))
+        reserve = models.travelling_bytes(params) + waiting_bytes(params) + units.reserve
         sizes = reserve, models.new_gradient_bytes(params, hooks)
         self._context = Context(device, costs, self._forms, hooks, heap, names, units, *sizes)
         return self._context
@@ -342,13 +352,17 @@ def _start_of(planner: Planner, lacking: list[bool]) -> StartState:
     return planner.start_state(lacking if len(lacking) == len(planner.trace.sinks) else None)
 
 
+def _is_ample(schedule: Schedule, limit: Limit, is_block: bool) -> bool:
+    return (limit.share >= 1 or schedule.budget >= _AMPLE * schedule.peak) and not is_block
+
+
 def _run_without_tape(
     recorder: Recorder, schedule: Schedule, limit: Limit, remember: Remember, is_block: bool
 ) -> None:
     def late_step(saves: int, more: int) -> Step:
         return Step(ProfilingForward.late(schedule, limit, remember, saves, more))
 
-    if (limit.share >= 1 or schedule.budget >= _AMPLE * schedule.peak) and not is_block:
+    if _is_ample(schedule, limit, is_block):
         recorder.close()
     else:
         keep = Untaped(schedule).keep if schedule.planner.context.heap and limit.share < 1 else None

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from scrimp import _torch_private
 from scrimp._tape import Handle
 from scrimp._torch_private import recording as _private
+from scrimp._torch_private.compiling import compiled_frame
 from scrimp.memory._fit.fsdp import UnitWatch
 from scrimp.memory._fit.models import tensors_in
 from scrimp.memory._profile.ops import KNOWN, Traits, traits_of
@@ -200,7 +201,9 @@ class Recorder(SavedTensorHooks):
         if self._check:
             if self._check.passes(tensor):
                 return self._check.kept(tensor)
-            self._listen()
+            # A compiled call restores the dispatch keys as it returns, which would mute the mode.
+            if compiled_frame() is None:
+                self._listen()
         return Kept(tensor)
 
     def _listen(self) -> None:
@@ -227,8 +230,18 @@ class _BackwardCatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(func is backward for backward in _BACKWARDS):
+            if torch.compiler.is_compiling():
+                # The compiler would swallow an error in what it traces, so this steps out of that.
+                torch.compiler.disable(_refuse_compiled_backward)()
             self._on_backward(list(tensors_in(args[0])))
         return func(*args, **(kwargs or {}))
+
+
+def _refuse_compiled_backward() -> None:
+    raise RuntimeError(
+        "memory.fit cannot end a step inside compiled code. Have the compiled function return the "
+        "loss, and call backward() outside it"
+    )
 
 
 class _Thread(threading.local):

@@ -61,6 +61,7 @@ class Step(_tape.Step):
         self._forward.close()
         if self.units is not None:
             self.units.close()
+        self._tape.drop_tensors()
         self._tape.store.unwatch_all()
 
     def finish(self, outputs: Sequence[Tensor]) -> None:

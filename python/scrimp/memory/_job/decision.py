@@ -21,6 +21,7 @@ from scrimp.memory._planning.budget import BudgetError, size_text
 from scrimp.memory._vocabulary.hooks import ChunkedLoss, chunked_loss_of
 from scrimp.memory._vocabulary.logits import UnsupportedModel
 from scrimp.memory._weights import offload_weights
+from scrimp.optim._shards import is_dtensor
 
 # What the traces and schedules for a range of lengths take, for each op of a step.
 _PLAN_BYTES_PER_OP = 8 << 10
@@ -57,6 +58,8 @@ class Decision:
             self.obstacles = (
                 dict.fromkeys((Measure.BACKWARD, Measure.WEIGHTS), why) | self.obstacles
             )
+        if any(map(is_dtensor, model.parameters())):
+            self.obstacles.setdefault(Measure.WEIGHTS, "the weights are sharded")
         resident = [param for param in model.parameters() if not is_offloaded(param)]
         self._weight_bytes = sum(param.nbytes for param in model.parameters())
         try:

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from scrimp._hooks import claimant
 from scrimp._swap.port import PINNED, Place, as_place, guards, is_in_memory, require_usable
 from scrimp.memory._fit import models
 from scrimp.memory._fit._plan import Plan
@@ -109,6 +110,11 @@ class _WhatIsLeft(Plan):
     def __init__(self, model: nn.Module, budget: Callable[[Context], int]) -> None:
         self._budget = budget
         super().__init__(model, "auto")
+
+    def remove(self) -> None:
+        """Traces refer to the weights weakly, which would keep a later job from offloading them."""
+        super().remove()
+        self._forget_steps()
 
     def _limit_now(self, context: Context) -> Limit:
         return Limit(self._budget(context))
@@ -197,6 +203,10 @@ class Job:
         self._decision.unchunk()
         self._stepping.restore()
 
+    def _keep_gradients(self) -> None:
+        """For when the loop that allowed stepping in the backward has ended."""
+        self._stepping.restore("step_in_backward")
+
     def _hook(self, model: nn.Module) -> list[RemovableHandle]:
         optimizer, room = self._stepping.optimizer, self._gauge.make_room
         lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
@@ -252,6 +262,12 @@ def _check(model: nn.Module, trained: list[Tensor], rehearsal: object) -> None:
         raise ValueError(
             "the optimizer has to train parameters of this model, and no others; put all that it "
             "trains in one module, and pass that"
+        )
+    others = own.difference(map(id, trained))
+    if any(id(param) in others and claimant(param) for param in model.parameters()):
+        raise ValueError(
+            "another optimizer acts on some of the model's gradients during the backward, and would "
+            "step in the rehearsal; train the whole model with one, giving it several groups"
         )
     if any(param.grad is not None for param in model.parameters()):
         raise ValueError("the rehearsal would drop the model's gradients; call zero_grad() first")

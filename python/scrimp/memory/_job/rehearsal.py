@@ -73,7 +73,8 @@ def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int) -> Peaks:
                     f"the rehearsal returned {_described(value)}; pass a function that calls the "
                     "model and returns its loss, with no backward"
                 )
-            value.backward()
+            with _outsiders_spared(value, model):
+                value.backward()
         if plan._latest is None:
             raise ValueError("the rehearsal did not call the model; pass a function that does")
         entry = plan._latest[0]
@@ -81,6 +82,24 @@ def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int) -> Peaks:
         # The step that finds that schedule starts from elsewhere, and needs a little more.
         floor = int(1.04 * entry.planner.lowest(start, 1).peak)
         return Peaks(floor, entry.unplanned_peak(start), len(entry.planner.trace.ops))
+
+
+@contextlib.contextmanager
+def _outsiders_spared(loss: Tensor, model: nn.Module) -> Iterator[None]:
+    """Leaves outside the model, such as a learned loss's weights, keep the gradients they had."""
+    nodes: list[Any] = [loss.grad_fn]
+    seen, own = {None, *nodes}, set(model.parameters())
+    for node in nodes:
+        new = {following for following, _ in getattr(node, "next_functions", ())} - seen
+        seen |= new
+        nodes += new
+    leaves = {node.variable for node in nodes if hasattr(node, "variable")} - own
+    del nodes, seen
+    with contextlib.ExitStack() as stack:
+        for leaf in leaves:
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        yield
 
 
 def _free(param: Tensor) -> None:

@@ -63,8 +63,8 @@ class Stepping:
         """Gives them to each group that does not have them on."""
         raise NotImplementedError
 
-    def restore(self) -> None:
-        """Undoes every change."""
+    def restore(self, only: str | None = None) -> None:
+        """Undoes every change, or those of one option."""
 
 
 class _Sharded(Stepping):
@@ -158,10 +158,11 @@ class _Fused(Stepping):
             self.optimizer.load_state_dict(self.optimizer.state_dict())  # This moves the state.
         self.optimizer._backward.follow_groups()
 
-    def restore(self) -> None:
-        while self._former:
-            number, key, value = self._former.pop()
+    def restore(self, only: str | None = None) -> None:
+        for change in [change for change in self._former if only in (None, change[1])]:
+            number, key, value = change
             self.optimizer.param_groups[number][key] = value
+            self._former.remove(change)
         self.optimizer._backward.follow_groups()
 
 

@@ -10,12 +10,16 @@ from scrimp._hooks import claimant
 from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private.recording import has_accumulate_hooks
 from scrimp.memory._planning.fsdp import Units
-from scrimp.optim._backward import BackwardStepper
 
 
 def lacks_gradient(leaf: Tensor) -> bool:
     """Whether a backward would allocate one for it on the device."""
     return leaf.grad is None and not is_offloaded(leaf)
+
+
+def waiting_bytes(leaves: Iterable[Tensor]) -> int:
+    """What the gradients that count as freed may take at any time in the backward."""
+    return sum(owner.waiting_bytes for owner in set(map(claimant, leaves)) if owner is not None)
 
 
 class GradientHooks:
@@ -35,8 +39,8 @@ class GradientHooks:
             return True
         if not has_accumulate_hooks(leaf):
             return False
-        if isinstance(owner := claimant(leaf), BackwardStepper):
-            return not owner.is_paused
+        if (owner := claimant(leaf)) is not None:
+            return owner.frees_gradients
         return self._frees.get(id(leaf), False)
 
     def watch(self, leaves: Iterable[Tensor]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp.memory._vocabulary.logits import Call, StandIn, UnsupportedModel
+from scrimp.optim._shards import is_dtensor
 
 _LABELS = ("labels", "shift_labels")
 
@@ -132,6 +133,11 @@ def _heads_of(model: nn.Module) -> list[nn.Linear]:
         raise UnsupportedModel(
             f"{name} has no head that get_output_embeddings() returns",
             "Pass a Hugging Face language model, or use scrimp.autograd.linear_cross_entropy",
+        )
+    if any(map(is_dtensor, head.parameters())):
+        raise UnsupportedModel(
+            f"the head of {name} is sharded",
+            "Leave the loss whole under FSDP or tensor parallelism",
         )
     copies = getattr(head, "modules_to_save", None)
     heads = [head] if copies is None else [head.original_module, *copies.values()]

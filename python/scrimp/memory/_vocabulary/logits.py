@@ -76,6 +76,7 @@ class _Valueless(Tensor):
         pass
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DESCRIPTIONS:
@@ -87,6 +88,7 @@ class _Valueless(Tensor):
         return _with_values(func, args, kwargs)
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _with_values(func, args, kwargs or {})
 
