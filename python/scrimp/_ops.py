@@ -57,6 +57,8 @@ for _name in (
     "unpack_indices",
     "muon_momentum",
     "normalize",
+    "encode_delta",
+    "outer_step",
 ):
     torch.library.register_fake(f"scrimp::{_name}", _check_devices)
 

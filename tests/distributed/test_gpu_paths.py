@@ -142,7 +142,9 @@ def nccl_arguments(device, is_eager):
     build.Options = SimpleNamespace
     classes = {"ProcessGroupNCCL": build, "ProcessGroupNCCL2": build if is_eager else None}
     with mock.patch.multiple(dist, create=True, **classes):
-        group = own_group(parent, "odd", {"cpu": "nccl", "cuda": "unused"}, device, build)
+        group = own_group(
+            parent, "odd", {"cpu": "nccl", "cuda": "unused"}, device, build, range(parent.size())
+        )
     dist.all_reduce(count := torch.ones(()), group=group)
     assert count == 2 and given == [dist.get_rank() // 2, 2, [1, 3], *[device] * is_eager]
 

@@ -8,7 +8,9 @@ from tests.support.ranks import on_ranks
 
 
 def read_names(device):
-    group = _private.own_group(dist.group.WORLD, "pinned", {"cpu": "gloo"}, device, read_names)
+    group = _private.own_group(
+        dist.group.WORLD, "pinned", {"cpu": "gloo"}, device, read_names, range(2)
+    )
     dist.all_reduce(count := torch.ones(()), group=group)
     assert count == 2 and group is not dist.group.WORLD
 

@@ -57,8 +57,9 @@ class ThreadCommunicator(Communicator):
     def broadcast(self, tensor):
         tensor.copy_(self._meet("broadcast", tensor)[0])
 
-    def isolate(self, backend=None):
+    def isolate(self, backend=None, members=None):
         """Nothing else uses the meeting."""
+        assert members is None or len(members) == self.size
 
 
 def on_threads(work, ranks, *arguments, backend="gloo"):

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +15,25 @@ from scrimp._torch_private import group_timeout
 
 
 def own_group(
-    parent: Any, name: str, backends: Mapping[str, str], device: torch.device, owner: object
+    parent: Any,
+    name: str,
+    backends: Mapping[str, str],
+    device: torch.device,
+    owner: object,
+    members: Sequence[int],
 ) -> Any:
-    """A new group of `parent`'s ranks, which only they call for, and which ends with `owner`.
+    """A new group of these of `parent`'s ranks, which only they call for. It ends with `owner`.
 
     `new_group` would not do. It needs the ranks outside a subgroup too, to agree on a name and to
     split NCCL's communicator, and torch keeps its groups until the process ends.
     """
     c10d: Any = dist
-    rank, size, ranks = parent.rank(), parent.size(), dist.get_process_group_ranks(parent)
+    rank, size, everyone = (
+        members.index(parent.rank()),
+        len(members),
+        dist.get_process_group_ranks(parent),
+    )
+    ranks = [everyone[member] for member in members]
     timeout = group_timeout(parent, device)
     backends = {kind: backends[kind] for kind in backends if kind in ("cpu", device.type)}
     store = c10d.PrefixStore(name, parent.get_group_store())

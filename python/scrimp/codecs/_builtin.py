@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from scrimp import _ops
+from scrimp import _local_ops, _ops
 from scrimp._ops import BLOCK, block_count
 from scrimp.codecs._codec import Codec, row_width
 
@@ -37,6 +37,9 @@ class KernelCodec(Codec):
 
     def _write(self, call: _ops.EncodeCall) -> None:
         _ops.encode(call, self.packet_format(call.inputs[0].dtype))
+
+    def _write_deltas(self, call: _ops.EncodeCall, anchors: list[Tensor]) -> None:
+        _local_ops.encode_delta(call, anchors, self.packet_format(torch.float32))
 
     def _for_kernels(
         self, packets: list[Tensor], sizes: list[int], dtype: torch.dtype

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -196,6 +196,12 @@ class Codec(ABC):
             if residual is not None:
                 owed = residual + values - self.decompress(data, len(values))
                 residual.copy_(torch.where(owed.isfinite().all(), owed, residual))
+
+    def _write_deltas(self, call: _ops.EncodeCall, anchors: list[Tensor]) -> None:
+        """As `_local_ops.encode_delta` does. The packets are those of fp32 tensors."""
+        pairs = zip(call.inputs, anchors, strict=True)
+        deltas = [x.view(-1).float() - anchor.to(x.dtype) for x, anchor in pairs]
+        self._write(replace(call, inputs=deltas))
 
     def _for_kernels(
         self, packets: list[Tensor], sizes: list[int], dtype: torch.dtype

@@ -5,6 +5,8 @@ import sys
 from scrimp.distributed._checkpoint.full_state import merge_state_dicts
 from scrimp.distributed._ddp import GradientExchange, compress
 from scrimp.distributed._fsdp import ShardExchange, compress_fsdp
+from scrimp.distributed._local.elastic import elastic_manager
+from scrimp.distributed._local.optimizer import LocalSteps
 from scrimp.distributed._low_rank import LowRank
 from scrimp.distributed._recipe import Recipe
 from scrimp.distributed._sharded.optimizer import ShardedOptimizer
@@ -23,6 +25,7 @@ __all__ = [
     "GradientExchange",
     "LinearScaling",
     "LinkSpeed",
+    "LocalSteps",
     "LowRank",
     "Prediction",
     "Recipe",
@@ -32,6 +35,7 @@ __all__ = [
     "Trial",
     "compress",
     "compress_fsdp",
+    "elastic_manager",
     "merge_state_dicts",
     "will_it_pay",
 ]

@@ -1,5 +1,6 @@
 """Checks of arguments and parameters that more than one entry point makes."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,6 +15,12 @@ def whole_numbers(least: int, **values: int) -> None:
     for name, value in values.items():
         if not isinstance(value, int) or value < least:
             raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} up")
+
+
+def positive(**values: float) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"{name} is {value!r}, but must be a number above 0")
 
 
 def residual_dtype(dtype: torch.dtype, error_feedback: bool) -> torch.dtype | None:

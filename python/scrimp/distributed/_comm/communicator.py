@@ -39,6 +39,8 @@ class Communicator(ABC):
         self.backends, self.device = backends, device
         self.bytes_sent, self.seconds_waited = 0, 0.0
         self._counts_waits = True
+        self.gathers_directly = False
+        """Whether an all-gather goes straight to each rank. gloo's ring has a delay for each."""
 
     @abstractmethod
     def _all_reduce(self, tensor: Tensor, op: Any) -> Any: ...
@@ -55,8 +57,11 @@ class Communicator(ABC):
         """Copies the first rank's contiguous tensor, of any dtype, to all."""
 
     @abstractmethod
-    def isolate(self, backend: str | None = None) -> None:
-        """Moves to connections of its own, so that no one else's collectives can cross ours."""
+    def isolate(self, backend: str | None = None, members: Sequence[int] | None = None) -> None:
+        """Moves to connections of its own, so that no one else's collectives can cross ours.
+
+        With `members`, all ranks still call it, and each goes on with only the ranks that it names.
+        """
 
     @property
     def waits_on_stream(self) -> bool:
@@ -92,6 +97,8 @@ class Communicator(ABC):
     def start_all_gather(self, gathered: Tensor, own: Tensor) -> Any:
         """Fills row r of `gathered` with rank r's `own`."""
         self.bytes_sent += (self.size - 1) * own.nbytes
+        if self.gathers_directly:
+            return self._all_to_all(gathered, own.repeat(self.size, 1))
         return self._all_gather(gathered, own)
 
     def start_uneven_all_to_all(self, received: Tensor, sent: Tensor, lengths: list[int]) -> Any:

@@ -51,12 +51,15 @@ class ProcessGroupCommunicator(Communicator):
         if tensor.numel() > 0:
             dist.broadcast(tensor.view(-1).view(torch.uint8), group=self._group, group_src=0)
 
-    def isolate(self, backend: str | None = None) -> None:
-        name = f"scrimp-{self.gather(uuid.uuid4().hex)[0]}"
+    def isolate(self, backend: str | None = None, members: Sequence[int] | None = None) -> None:
+        members = range(self.size) if members is None else members
+        name = f"scrimp-{self.gather(uuid.uuid4().hex)[members[0]]}"
         if backend is not None:
             self.backends = dict.fromkeys(("cpu", self.device.type), backend)
         parent = self._group or dist.group.WORLD
-        self.use_group(_private.own_group(parent, name, self.backends, self.device, owner=self))
+        self.use_group(_private.own_group(parent, name, self.backends, self.device, self, members))
+        self.rank, self.size = members.index(self.rank), len(members)
+        self.ranks = tuple(self.ranks[member] for member in members)
 
     def use_group(self, group: dist.ProcessGroup) -> None:
         """Goes on over another group of the same ranks."""

@@ -77,6 +77,10 @@ class PacketBatch:
         )
         return [PacketBatch(rows, self.codec, self.dtype, self._columns, shards)] if rows else []
 
+    def singly(self) -> "list[PacketBatch]":
+        """A batch for each piece, where there are no scales for columns."""
+        return [PacketBatch([row], self.codec, self.dtype) for row in self.rows]
+
     def cut(self, arrays: Mapping[int, Any]) -> list[Tensor]:
         """Each piece's elements, from contiguous tensors that cover whole parameters."""
         return self._cut(list(map(arrays.__getitem__, self.keys)))
@@ -97,17 +101,20 @@ class PacketBatch:
         return arrays
 
     def encode(
-        self, inputs: list[Tensor], residuals: list[Tensor], seed: int, scale: float = 1.0
+        self,
+        inputs: list[Tensor],
+        residuals: list[Tensor],
+        seed: int,
+        scale: float = 1.0,
+        anchors: list[Tensor] | None = None,
     ) -> None:
-        settings = (
-            scale,
-            self.codec.residual_share,
-            seed,
-            self.keys,
-            self.starts,
-            self.in_matrices(),
-        )
-        self.codec._write(_ops.EncodeCall(inputs, residuals, self.packets, *settings))
+        """With `anchors`, the packets carry how far the inputs lie from those."""
+        settings = scale, self.codec.residual_share, seed, self.keys, self.starts
+        call = _ops.EncodeCall(inputs, residuals, self.packets, *settings, self.in_matrices())
+        if anchors is None:
+            self.codec._write(call)
+        else:
+            self.codec._write_deltas(call, anchors)
 
     def for_kernels(self) -> tuple[list[Tensor], str]:
         return self.codec._for_kernels(self.packets, self.sizes, self.dtype)
@@ -170,7 +177,7 @@ class Bucket:
         up, up_bytes = pack(pieces, lambda p: length(routes[p.param].up, p, entries[p.param].dtype))
         # What comes down is fp32 whatever the weights are, so that small updates survive.
         down, down_bytes = pack(pieces, lambda p: length(routes[p.param].down, p, torch.float32))
-        ranks, device = comm.size, entries[pieces[0].param].param.device
+        ranks, device = comm.size, table.device
         self._lengths = ups, downs = stripe_lengths(up, ranks), stripe_lengths(down, ranks)
         # Stripes travel padded to the longest, unless whole matrices leave them far from level.
         is_wasteful = ranks * (up_bytes + down_bytes) > _MOST_PADDING * (sum(ups) + sum(downs))

@@ -126,11 +126,8 @@ class StripedExchange(Exchange):
         self._end_step()
 
     def average(self, used: Collection[int], outputs: Mapping[int, Tensor]) -> None:
-        def pass_on(source: PacketBatch, target: PacketBatch) -> None:
-            target.encode(source.decode(), target.owned("owner_residual"), self.owner_seed)
-
         self.send(used)
-        self.reduce(pass_on)
+        self.reduce(self._pass_on)
         for batch in self.results():
             batch.decode(batch.cut(outputs), 1 / float(self._scale), saturates=True)
         self._end_step()
@@ -189,6 +186,9 @@ class StripedExchange(Exchange):
         super().require_idle(action)
         self._settle_clips()
 
+    def _pass_on(self, source: PacketBatch, target: PacketBatch) -> None:
+        target.encode(source.decode(), target.owned("owner_residual"), self.owner_seed)
+
     def _settle_clips(self) -> None:
         read, self._read_clips = self._read_clips, None
         if read is not None:
@@ -239,12 +239,14 @@ class StripedExchange(Exchange):
         absent = bucket.routes.keys() - self._submitted
         for whole in bucket.to_owners:
             for batch in whole.only(self._submitted):
-                inputs = batch.cut(self._pending)
-                batch.encode(inputs, batch.residuals(), seed, float(self._scale))
+                self._encode_batch(batch, seed)
             # What this rank lacks travels as zeros, and its residual stays for a later step.
             for batch in whole.only(absent) if absent else ():
                 new = batch.packets[0].new_zeros
                 batch.encode([new(size, dtype=batch.dtype) for size in batch.sizes], [], seed)
+
+    def _encode_batch(self, batch: PacketBatch, seed: int) -> None:
+        batch.encode(batch.cut(self._pending), batch.residuals(), seed, float(self._scale))
 
     def _arrived(
         self, bucket: Bucket, batches: list[PacketBatch], numbers: Set[int] | None = None

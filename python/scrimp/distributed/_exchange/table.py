@@ -167,6 +167,7 @@ class ShardTable:
     is_emptied: bool = field(default=False, init=False)
     _widths: dict[int, int] = field(default_factory=dict, init=False)
     _widths_version: int = field(default=0, init=False)
+    _waiting: tuple[int, int, int] = field(default=(0, 0, 0), init=False)
 
     def place_new(self, entries: Sequence[ParamState]) -> None:
         """Gives the entries buckets of their own, last first, as a backward finishes them."""
@@ -212,6 +213,20 @@ class ShardTable:
                 },
             )
         return self._widths
+
+    def waiting_and_total_bytes(self) -> tuple[int, int]:
+        """Of the gradients that wait for the rest of their bucket in a backward, and of all."""
+        if self._waiting[0] != self.version:
+            sizes = {n: entry.size * entry.dtype.itemsize for n, entry in self.params.items()}
+            members = ({piece.param for piece in bucket} for bucket in self.buckets)
+            waits = [sum(sizes[n] for n in sorted(numbers)[1:]) for numbers in members] or [0]
+            # The last bucket has something of every layer, and so waits beside each of the others.
+            self._waiting = (
+                self.version,
+                max(waits[:-1], default=0) + waits[-1],
+                sum(sizes.values()),
+            )
+        return self._waiting[1:]
 
     def reroute(self, entry: ParamState, route: Route) -> None:
         if route != entry.route:

@@ -136,7 +136,7 @@ class ShardedOptimizer(Optimizer):
         self._exchange = StripedExchange(ranks, table, warmup_steps, overlap, returns_mean=False)
         ranks.find_tensor_axes(tensors)
         if overlap:
-            self._timing = Overlap(ranks, self._submit_early, grad_scaler, free_gradients)
+            self._timing = Overlap(self._exchange, self._submit_early, grad_scaler, free_gradients)
         if double_buffer:
             self._timing = DoubleBuffer(ranks)
         self._skips = Skips(max_consecutive_skips, comm.rank)

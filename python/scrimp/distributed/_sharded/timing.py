@@ -8,18 +8,19 @@ DoubleBuffer  ............     vote  send                      reduce           
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scrimp import _cuda, _torch_private
+from scrimp import _torch_private
 from scrimp._hooks import claim_gradient
 from scrimp._torch_private.hooks import reconnect_accumulate_hooks
+from scrimp.distributed._comm.background import Background
 from scrimp.distributed._comm.mesh import Mesh
+from scrimp.distributed._exchange.base import Exchange
 from scrimp.distributed._exchange.table import ParamState
 
 
@@ -69,8 +70,11 @@ class Overlap(Blocking):
     can refuse a second backward or a later edit. `submit` returns whether it took the gradient.
     """
 
-    def __init__(self, mesh: Mesh, submit: Callable[..., bool], scaler: Any, frees: bool) -> None:
+    def __init__(
+        self, exchange: Exchange, submit: Callable[..., bool], scaler: Any, frees: bool
+    ) -> None:
         super().__init__()
+        self._exchange, mesh = exchange, exchange.mesh
         for axis in mesh.axes:
             if not axis.cuts_tensors:
                 raise ValueError(
@@ -96,6 +100,16 @@ class Overlap(Blocking):
 
     def taken(self) -> Collection[int]:
         return self._taken
+
+    @property
+    def frees_gradients(self) -> bool:
+        return self.waiting_bytes > 0 and not (self._is_paused or self._wrapper_is_paused)
+
+    @property
+    def waiting_bytes(self) -> int:
+        """Zero where so many wait for their bucket that none should be counted as freed."""
+        waiting, total = self._exchange.table.waiting_and_total_bytes()
+        return max(waiting, 1) if self._frees and 4 * waiting <= total else 0
 
     def follow_wrapper(self, is_paused: bool) -> None:
         self._wrapper_is_paused = is_paused
@@ -145,63 +159,22 @@ class Overlap(Blocking):
 
 
 class DoubleBuffer(Blocking):
-    """Runs the owner's stage while the next batch is computed, on connections of its own.
-
-    NCCL needs one order of collectives across all groups, the user's too, and its waits hold up
-    only a stream. So there `step()` itself queues the stage, on a second stream. gloo's waits hold
-    up the host, and its groups are independent, so there the stage runs on a second thread. The
-    caller waits for that thread before it touches the exchange again.
-    """
+    """Runs the owner's stage while the next batch is computed, on connections of its own."""
 
     is_late = True
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
-        self._comm, device = mesh.comm, mesh.comm.device
-        self._thread = None if mesh.comm.waits_on_stream else ThreadPoolExecutor(1, "scrimp")
+        self._background = Background(mesh.comm)
         for comm in mesh.comms:
             # The thread must start no collective of NCCL's, even for the norm of a divided model.
-            comm.isolate("gloo" if self._thread and comm.waits_on_stream else None)
-        self._stream = _cuda.new_stream(device) if _cuda.is_gpu(device) else None
-        self._outcome: Future[None] | None = None
-        self._reduce: Callable[[], None] | None = None
+            comm.isolate("gloo" if self._background.has_thread and comm.waits_on_stream else None)
 
     def start(self, reduce: Callable[[], None]) -> None:
-        # It holds tensors that the second stream has yet to read, whose memory must not be reused.
-        self._reduce = reduce
-        if self._stream is not None:
-            self._stream.wait_stream(_cuda.current_stream(self._comm.device))
-        if self._thread is not None:
-            self._outcome = self._thread.submit(self._run_on_thread, reduce)
-            return
-        self._outcome = Future()
-        try:
-            self._run(reduce)
-        except BaseException as error:
-            self._outcome.set_exception(error)
-            raise
-        self._outcome.set_result(None)
+        self._background.start(reduce)
 
     def wait(self) -> None:
-        """After an error it raises every time, since the ranks no longer agree on what was sent."""
-        if self._outcome is not None:
-            with self._comm.waiting():
-                self._outcome.result()
-            self._outcome = None
-            if self._stream is not None:
-                _cuda.current_stream(self._comm.device).wait_stream(self._stream)
-            self._reduce = None
-
-    def _run_on_thread(self, reduce: Callable[[], None]) -> None:
-        if self._stream is not None:
-            # A new thread starts on GPU 0, and would open a context there.
-            _cuda.api.set_device(self._stream.device_index)
-        self._run(reduce)
-
-    def _run(self, reduce: Callable[[], None]) -> None:
-        on_stream = nullcontext() if self._stream is None else _cuda.on_stream(self._stream)
-        with torch.no_grad(), self._comm.in_background(), on_stream:
-            reduce()
+        self._background.wait()
 
 
 def check_timing(overlap: bool, double_buffer: bool, frees: bool, grad_scaler: Any) -> None:

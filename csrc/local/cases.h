@@ -1,0 +1,48 @@
+// The common cases of local steps: the default codec and fp32 state, with fp32 or bf16 weights.
+#pragma once
+
+#include "codecs/cases.h"
+#include "local/jobs.h"
+
+namespace scrimp {
+
+template <Format kCodec, Format kFloats>
+struct EncodeDeltaCase : General {
+  static constexpr Format kPacket = kCodec;
+
+  template <class Fix, class Kernel, class Job>
+  SCRIMP_ANYWHERE static void describe(Fix& fix, Kernel&, Job& job) {
+    fix(job.weights, kFloats);
+    fix(job.anchor, Format::kFloat32);
+    fix(job.residual, Format::kFloat32);
+    fix(job.packet, kPacket);
+  }
+};
+
+template <Format kCodec, Format kFloats, Format kSent>
+struct OuterStepCase : General {
+  static constexpr Format kPacket = kCodec, kFirst = Format::kFloat32;
+
+  template <class Fix, class Kernel, class Job>
+  SCRIMP_ANYWHERE static void describe(Fix& fix, Kernel&, Job& job) {
+    fix(job.packets.first, kPacket);
+    fix(job.anchor, Format::kFloat32);
+    fix(job.momentum, kFirst);
+    fix(job.weights, kFloats);
+    fix(job.sent, kSent);
+  }
+};
+
+template <>
+struct CommonCases<EncodeDelta> : Cases<EncodeDeltaCase<kWideBalanced, Format::kFloat32>,
+                                        EncodeDeltaCase<kWideBalanced, Format::kBFloat16>> {};
+
+template <Format kFloats>
+using WithAndWithoutOverlap = Cases<OuterStepCase<kWideBalanced, kFloats, Format::kAbsent>,
+                                    OuterStepCase<kWideBalanced, kFloats, kFloats>>;
+
+template <>
+struct CommonCases<OuterStep>
+    : Cases<WithAndWithoutOverlap<Format::kFloat32>, WithAndWithoutOverlap<Format::kBFloat16>> {};
+
+}  // namespace scrimp

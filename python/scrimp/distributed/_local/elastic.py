@@ -1,0 +1,158 @@
+"""Ranks that come and go. torchft's lighthouse decides who takes part, and its manager heals."""
+
+import socket
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from scrimp._torch_private import elastic as _private
+from scrimp.distributed._comm.communicator import Communicator
+from scrimp.distributed._local.members import Members, RoundError
+
+_STATE_KEY = "scrimp.LocalSteps"
+
+
+def elastic_manager(
+    lighthouse: str,
+    *,
+    hostname: str | None = None,
+    min_sites: int = 1,
+    timeout: float = 600,
+    **options: Any,
+) -> Any:
+    """A `torchft.Manager` for `LocalSteps`, on gloo. It needs `pip install "scrimp[elastic]"`.
+
+    The processes of one torchrun are one site, and so is a process that was started without it.
+
+    Args:
+        lighthouse: where `torchft_lighthouse` listens, such as "http://10.0.0.1:29510".
+        hostname: a name or address by which the other sites reach this one; by default, its name.
+        min_sites: an exchange among fewer does not commit.
+        timeout: the seconds to wait for the other sites. It has to cover the slowest site's round,
+            and the sending of the anchors and the outer momentum to a new site.
+        options: for `torchft.Manager`.
+    """
+    try:
+        from torchft import Manager, ProcessGroupGloo
+        from torchft.checkpointing.pg_transport import PGTransport
+    except ImportError as error:
+        raise ImportError(
+            f'torchft does not import ({error}); install "scrimp[elastic]"'
+        ) from error
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout is {timeout!r}, but must be a number of seconds above 0")
+    patience, hostname = timedelta(seconds=timeout), hostname or socket.gethostname()
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    # The other sites meet at this store, so torchrun's own, which may be on loopback, will not do.
+    store = dist.TCPStore(hostname, 0, None, True, wait_for_workers=False) if rank == 0 else None
+    address = [hostname, store and store.port]
+    if size > 1:
+        dist.broadcast_object_list(address, 0)
+    group = ProcessGroupGloo(patience)
+    settings = {
+        "min_replica_size": min_sites,
+        "lighthouse_addr": lighthouse if "://" in lighthouse else f"http://{lighthouse}",
+        "checkpoint_transport": PGTransport(group, patience, torch.device("cpu")),
+        "timeout": patience,
+        "quorum_timeout": patience,
+        "connect_timeout": patience,
+        # LocalSteps compares the anchors, and has them sent only if they differ.
+        "init_sync": False,
+    }
+    place = {"rank": rank, "world_size": size, "store_addr": address[0], "store_port": address[1]}
+    manager = Manager(
+        group, None, None, use_async_quorum=False, hostname=hostname, **place | settings | options
+    )
+    manager.site_store = store  # It has to live as long as the manager does.
+    return manager
+
+
+class _Quorum(Communicator):
+    """The ranks of the manager's latest quorum."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        super().__init__(0, [0], dict.fromkeys(("cpu", device.type), "gloo"), device)
+        self._group = group
+
+    def follow(self, rank: int, size: int) -> None:
+        self.rank, self.size, self.ranks = rank, size, tuple(range(size))
+
+    def _all_to_all(self, received: Tensor, sent: Tensor, *lengths: list[int]) -> Any:
+        splits = lengths or ([], [])
+        return self._group.alltoall_base(received, sent, *splits, dist.AllToAllOptions())
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise RuntimeError("among ranks that come and go, every collective is an all-to-all")
+
+    _all_reduce = _all_gather = broadcast = isolate = _refuse
+
+
+class ElasticMembers(Members):
+    """`save` and `load` carry the shared state from a live rank to one that is behind."""
+
+    is_elastic = True
+
+    def __init__(self, manager: Any, device: torch.device) -> None:
+        if not all(hasattr(manager, name) for name in ("start_quorum", "should_commit")):
+            raise TypeError(
+                f"manager is a {type(manager).__name__}; pass what elastic_manager returns, or a "
+                "torchft.Manager"
+            )
+        if _private.heals_in_background(manager):
+            raise ValueError("build the torchft.Manager with use_async_quorum=False")
+        self._manager, self._group = manager, _private.process_group(manager)
+        if self._group.getBackendName() not in ("torchft-gloo", "torchft-baby-gloo"):
+            raise ValueError(
+                f"the manager's process group is {self._group.getBackendName()}; give it a "
+                "torchft.ProcessGroupGloo, which serves GPUs too"
+            )
+        self._quorum = _Quorum(self._group, device)
+        super().__init__(self._quorum)
+        self._has_quorum = self._is_ahead = False
+
+    def heal_with(self, save: Callable[[], Any], load: Callable[[Any], None]) -> None:
+        try:
+            self._manager.register_state_dict_fn(_STATE_KEY, load, save)
+        except AssertionError:
+            raise ValueError("this manager serves another LocalSteps; give each its own") from None
+
+    def assemble(self) -> None:
+        self._has_quorum = self._is_ahead = False
+        try:
+            self._manager.start_quorum()
+        except (RuntimeError, TimeoutError) as error:
+            _private.forget_quorum(self._manager)
+            raise RoundError(f"the lighthouse gave no quorum: {error}") from error
+        self._has_quorum = True
+        if (error := self._manager.errored()) is not None:
+            raise RoundError(f"the sites could not connect: {error.original_exception}")
+        if (rank := self._manager.participating_rank()) is None:
+            raise ValueError("this site is a spare; build the manager with WorldSizeMode.DYNAMIC")
+        self._quorum.follow(rank, self._manager.num_participants())
+
+    def settle_difference(self, facts: list[str], digests: Sequence[float]) -> None:
+        """The larger side counts an empty step, so torchft sends its state to the others next."""
+        [(most_common, _)] = Counter(digests).most_common(1)
+        self._is_ahead = digests[self.comm.rank] == most_common
+        raise RoundError("the sites' anchors or settings differ")
+
+    def commit(self, error: Exception | None) -> bool:
+        if not self._has_quorum:
+            return False
+        if error is not None and not self._is_ahead:
+            self._manager.report_error(error)
+            # Closing the connections spares the others a wait for the timeout.
+            if not isinstance(error, RoundError):
+                self._group.abort()
+        return bool(self._manager.should_commit()) and error is None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._manager.state_dict())
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._manager.load_state_dict({"step": 0, "batches_committed": 0} | saved)
