@@ -10,6 +10,7 @@ from bench import (
     host_time,
     instructions,
     link,
+    local_steps,
     memory,
     nodes,
 )
@@ -18,6 +19,7 @@ from scrimp.bench.report import add_common_arguments, publish
 _COMMANDS = {
     "headline": headline,
     "link": link,
+    "local-steps": local_steps,
     "convergence": convergence,
     "memory": memory,
     "forecast": forecast,

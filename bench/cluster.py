@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,8 +37,11 @@ def _ip(*arguments: str) -> None:
 
 
 @contextlib.contextmanager
-def machines(count: int, rate: str) -> Iterator[list[str]]:
-    """The namespaces' names. Each sends and receives at `rate`. All are removed afterwards."""
+def machines(count: int, rate: str, delay: int = 0) -> Iterator[list[str]]:
+    """The namespaces' names. Each sends and receives at `rate`. All are removed afterwards.
+
+    A packet takes `delay` milliseconds from one to another.
+    """
     slow_link.require_tools()
     if count > _MOST_NODES:
         raise SystemExit(f"{count} nodes do not fit one subnet; ask for {_MOST_NODES} at most")
@@ -50,13 +54,41 @@ def machines(count: int, rate: str) -> Iterator[list[str]]:
         for node, name in enumerate(names):
             port, peer = f"port{node}", ("peer", "name", DEVICE, "netns", name)
             _ip("-n", switch, "link", "add", "name", port, "type", "veth", *peer)
-            _ip("-n", switch, "link", "set", port, "master", "br0", "up")
+            bridge = _delay_line(stack, switch, node, delay / 2) if delay else "br0"
+            _ip("-n", switch, "link", "set", port, "master", bridge, "up")
             _ip("-n", name, "address", "add", f"{address(node)}/24", "dev", DEVICE)
             for device in ("lo", DEVICE):
                 _ip("-n", name, "link", "set", device, "up")
             slow_link.limit(DEVICE, rate, "-n", name)
             slow_link.limit(port, rate, "-n", switch)
         yield names
+
+
+def _delay_line(stack: contextlib.ExitStack, switch: str, node: int, milliseconds: float) -> str:
+    """A new bridge, joined to the switch's by VDE's wirefilter. Not every kernel has netem."""
+    if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+        raise SystemExit("delaying the link needs VDE; install vde-switch and vde-wirefilter")
+    bridge, near, far = f"br{node + 1}", f"near{node}", f"far{node}"
+    _ip("-n", switch, "link", "add", "name", bridge, "up", "type", "bridge")
+    for tap, master in ((near, bridge), (far, "br0")):
+        _ip("-n", switch, "tuntap", "add", "dev", tap, "mode", "tap")
+        _ip("-n", switch, "link", "set", tap, "master", master, "txqueuelen", "10000", "up")
+    socket = Path(stack.enter_context(tempfile.TemporaryDirectory()), "hub")
+    for command in (
+        ["vde_switch", "--hub", "--tap", near, "--sock", str(socket)],
+        ["wirefilter", "-v", f"{socket}:tap://{far}", "-d", str(milliseconds)],
+    ):
+        # Both end when their input does.
+        quiet: Any = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        process = subprocess.Popen(
+            ["ip", "netns", "exec", switch, *command], stdin=subprocess.PIPE, **quiet
+        )
+        stack.callback(stack.enter_context(process).kill)
+        while not (socket / "ctl").exists():
+            if process.poll() is not None:
+                raise SystemExit(f"{' '.join(command)} failed")
+            time.sleep(0.05)
+    return bridge
 
 
 def launch(names: Sequence[str], per_node: int, program: Sequence[str]) -> None:

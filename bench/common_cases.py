@@ -51,6 +51,10 @@ def _bytes_moved(op: str, sizes: list[float], bits: int) -> float:
             return 2 * (sizes[0] + sizes[1]) + (RANKS + 1) * last + 8
         case "Encode":
             return sum(sizes) + 8
+        case "EncodeDelta":
+            return sum(sizes) + 12
+        case "OuterStep":
+            return sum(sizes) + last + 16
         case "DecodeAdd":
             return sum(sizes) + last
         case "MeanSquares":

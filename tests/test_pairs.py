@@ -32,6 +32,7 @@ LOSSLESS = {
 }
 OPTIONS = {"state_bits": 8, "max_grad_norm": 0.05, "step_in_backward": True}
 SHARDED_OPTIONS = {"overlap": True, "double_buffer": True}
+IN_A_SITE = {"ShardedOptimizer", "compress"}
 
 
 def table():
@@ -55,15 +56,19 @@ def train(features, directory, kind):
         scrimp.memory.offload_weights(model, directory)
     if "fit" in features:
         scrimp.memory.fit(model, "80%")
+    site = dist.new_subgroups(2)[0] if "LocalSteps" in features and features & IN_A_SITE else None
     if "compress" in features:
-        scrimp.distributed.compress(caller := nn.parallel.DistributedDataParallel(model))
+        caller = nn.parallel.DistributedDataParallel(model, process_group=site)
+        scrimp.distributed.compress(caller)
     options = OPTIONS | SHARDED_OPTIONS | {"offload": directory}
     options = {name: value for name, value in options.items() if name in features} | {"lr": 0.01}
     params = scrimp.optim.muon_groups(model) if kind is scrimp.optim.Muon else model.parameters()
     if "ShardedOptimizer" in features:
-        optimizer = scrimp.distributed.ShardedOptimizer(params, kind, **options)
+        optimizer = scrimp.distributed.ShardedOptimizer(params, kind, process_group=site, **options)
     else:
         optimizer = kind(params, **options)
+    if "LocalSteps" in features:
+        optimizer = scrimp.distributed.LocalSteps(optimizer, 2, overlap=True, site_group=site)
     torch.manual_seed(dist.get_rank())
     x, losses = torch.randn(512, 64), []
     for _ in range(4):
@@ -77,20 +82,22 @@ def train(features, directory, kind):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
+    if "LocalSteps" in features:
+        optimizer.flush()
     assert losses[-1] < 0.97 * losses[0], f"{features}: {losses}"
     return model.state_dict()
 
 
 def check_pair(_, pair, directory, kind):
     features = set(pair) | ({"ShardedOptimizer"} if SHARDED_OPTIONS.keys() & pair else set())
-    if (cell := table()[pair]) != "•":
+    if (cell := "•" if "LocalSteps" in pair else table()[pair]) != "•":
         with pytest.raises((ValueError, RuntimeError), match=REASONS[cell]):
             train(features, directory, kind)
         return
     weights = train(features, directory, kind)
     if features & LOSSLESS:
         assert_equal(weights, train(features - LOSSLESS, directory, kind))
-    if features & {"ShardedOptimizer", "compress"}:
+    if features & {"LocalSteps", *IN_A_SITE}:
         first = weights["0.weight"].clone()
         dist.broadcast(first, 0)
         assert_equal(weights["0.weight"], first)
@@ -107,6 +114,12 @@ def test_a_pair(pair, tmp_path):
 )
 def test_a_pair_under_muon(pair, tmp_path):
     on_ranks(check_pair, 2, pair, tmp_path, scrimp.optim.Muon)
+
+
+@pytest.mark.parametrize("feature", sorted({feature for pair in table() for feature in pair}))
+def test_under_local_steps(feature, tmp_path):
+    ranks = 4 if feature in {*IN_A_SITE, *SHARDED_OPTIONS} else 2
+    on_ranks(check_pair, ranks, ("LocalSteps", feature), tmp_path, scrimp.optim.Adam)
 
 
 def test_the_table_has_every_pair():

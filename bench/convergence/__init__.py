@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.convergence import batches, finetune, images, muon, optimizers, skewed, words
+from bench.convergence import batches, finetune, images, local, muon, optimizers, skewed, words
 from bench.convergence.runs import Result, Settings
 from bench.data import FASHION_MNIST
 from scrimp.bench.report import Row, positive
@@ -23,6 +23,7 @@ _SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     "optimizers": optimizers.compare,
     "muon": muon.alone,
     "muon-ranks": muon.on_four_ranks,
+    "local-steps": local.compare,
 }
 _IMAGE_SUITES = ("mlp", "mlp-momentum", "convnet")
 _IN_ONE_PROCESS = {"optimizers", "muon"}

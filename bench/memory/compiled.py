@@ -11,7 +11,7 @@ from bench.memory import models
 from bench.memory.contender import Contender, Make, Measured
 from scrimp.bench.report import Row, positive
 
-_MODELS = {
+_MODELS: dict[str, Make] = {
     "bert": partial(models.small_bert, num_hidden_layers=4),
     "llama": partial(models.varying_llama, width=256, depth=4),
     "resnet": models.small_resnet,
@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> list[Row]:
-    rows, device = [], arguments.device
+    rows: list[Row] = []
+    device = arguments.device
     for model in arguments.compiled_models:
         make = _MODELS[model]
         with Contender(make, device, "compiled-fit") as ours:
@@ -53,8 +54,11 @@ def _race(make: Make, device: torch.device, rival: str, ours: Contender, rounds:
         rise = max(theirs.step().peak for _ in range(_FIRST_STEPS + 1))
         budgets = {"fit at its tensors' peak": theirs.tensor_peak()}
         rows.append(
-            {"contender": "torch", "tensors, MiB": max(budgets.values()) / 2**20}
-            | {"process, MiB": rise / 2**20}
+            {
+                "contender": "torch",
+                "tensors, MiB": max(budgets.values()) / 2**20,
+                "process, MiB": rise / 2**20,
+            }
         )
         if device.type == "cpu":
             budgets["fit at its process's peak"] = int(rise / 1.03)

@@ -37,12 +37,11 @@ template <>
 struct CommonCases<EncodeDelta> : Cases<EncodeDeltaCase<kWideBalanced, Format::kFloat32>,
                                         EncodeDeltaCase<kWideBalanced, Format::kBFloat16>> {};
 
-template <Format kFloats>
-using WithAndWithoutOverlap = Cases<OuterStepCase<kWideBalanced, kFloats, Format::kAbsent>,
-                                    OuterStepCase<kWideBalanced, kFloats, kFloats>>;
-
+// With bf16 weights that were sent earlier, a GPU would spill its registers.
 template <>
 struct CommonCases<OuterStep>
-    : Cases<WithAndWithoutOverlap<Format::kFloat32>, WithAndWithoutOverlap<Format::kBFloat16>> {};
+    : Cases<OuterStepCase<kWideBalanced, Format::kFloat32, Format::kAbsent>,
+            OuterStepCase<kWideBalanced, Format::kFloat32, Format::kFloat32>,
+            OuterStepCase<kWideBalanced, Format::kBFloat16, Format::kAbsent>> {};
 
 }  // namespace scrimp

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from scrimp import _muon_ops, _ops, reference
+from scrimp import _local_ops, _muon_ops, _ops, reference
 from scrimp.optim._rule import STATE_BITS
 from scrimp.optim._state import flat_dtype, flat_length
 
@@ -157,6 +157,24 @@ def _normalize(device: torch.device) -> None:
         _assert_close(output, reference.normalize(matrices, 1e-7))
 
 
+def _round_of_local_steps(device: torch.device) -> None:
+    rows, rule = _ops.Rows([64], [0]), _local_ops.OuterRule(0.7, 0.5)
+    for dtype, is_late in product(_ops.FLOAT_TYPES, (False, True)):
+        expected, sent = [_random(), _random(), _random(dtype)], _random(dtype)
+        anchor, velocity, weights = ([array.to(device, copy=True)] for array in expected)
+        packet = reference.encode(_random(), None, "balanced1").to(device)
+        call = _ops.EncodeCall(weights, [torch.zeros(_SIZE, device=device)], [packet], rows=rows)
+        _local_ops.encode_delta(call, anchor, "balanced1")
+        mean = reference.decode(packet.cpu(), _SIZE, "balanced1")
+        _assert_close(call.residuals[0], reference.delta(expected[2], expected[0]) - mean)
+        arrays = anchor, velocity, weights, [sent.to(device)] * is_late
+        _local_ops.outer_step(rule, [packet], "balanced1", *arrays, rows=rows)
+        reference.outer_step(
+            mean, expected[0], expected[1], expected[2], 0.7, 0.5, sent if is_late else None
+        )
+        _assert_close([*anchor, *velocity, *weights], expected)
+
+
 def _packed_state(device: torch.device) -> None:
     for bits, signed in ((8, True), (8, False), (4, True), (4, False)):
         # Values on the levels, with the top one in every group, have to come back as they were.
@@ -237,6 +255,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "owner's step": _owner_step,
     "Muon's momentum": _muon_momentum,
     "Muon's normalisation": _normalize,
+    "a round of local steps": _round_of_local_steps,
     "8-bit and 4-bit state": _packed_state,
     "gradient norm": _norm,
     "masks": _masks,

@@ -18,6 +18,7 @@ RUNS = [
     ("fsdp", 12, "node"),
     ("fsdp", 12, "all"),
     ("batch_size", 22),
+    ("local_steps", 3),
 ]
 
 

@@ -26,6 +26,28 @@ KNOWN = Forecast(
 )
 
 
+def test_a_step_under_local_steps():
+    far = dataclasses.replace(KNOWN, link=LinkSpeed(6e6, latency=0.2))
+    parts = dataclasses.astuple(far.predict_local(4, 10))
+    assert parts == pytest.approx((1.124, 0.094, 0.001, 0.3, 0.06, 0))
+    assert far.predict_local(4, 10, overlap=True).seconds == pytest.approx(1.218)
+
+
+@pytest.mark.parametrize(
+    ("link", "text"),
+    [
+        (LinkSpeed(1e10), "exact traffic"),
+        (LinkSpeed(2e8), "ShardedOptimizer, at one bit a step"),
+        (LinkSpeed(2e8, latency=0.1), "LocalSteps(optimizer, every=16)"),
+        (LinkSpeed(6e6, latency=0.2), "LocalSteps(optimizer, every=16, overlap=True)"),
+        (LinkSpeed(3e5, latency=0.2), "LocalSteps(optimizer, every=60, overlap=True)"),
+    ],
+)
+def test_the_advice_follows_the_link(link, text):
+    forecast = dataclasses.replace(KNOWN, link=link, measured_ranks=4)
+    assert str(forecast.recommend(4)) == text and f"Recommended: {text}," in str(forecast)
+
+
 def test_the_parts_of_a_step():
     assert dataclasses.astuple(KNOWN.predict(4)) == pytest.approx(
         (1.124, 0.06, 0.01, 0.18, 0.03, 0)
@@ -49,7 +71,7 @@ def test_the_papers_node_count_and_the_verdict():
     text = str(KNOWN)
     assert "pays on 2 ranks: 2.65x" in text and "node count: 11." in text
     assert "bytes from 25 ranks" in text and "rows from 4" in text
-    assert text.splitlines()[6].split() == ["4", "7,214", "1,394", "5.18x", "1,394", "compute"]
+    assert text.splitlines()[7].split() == ["4", "7,214", "1,394", "5.18x", "1,394", "compute"]
     fast = dataclasses.replace(KNOWN, link=LinkSpeed(1e11))
     assert fast.best_ranks is None and "does not pay" in str(fast)
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from scrimp import _C, _ops, reference
+from scrimp import _C, _local_ops, _ops, reference
 from tests.ops.test_step_kernels import RULES, counters, new_call
 from tests.support import backends
 from tests.support.tensors import Arena, assert_same_bits
@@ -133,6 +133,22 @@ def decode_add(codec, dtype, arena):
     return [weights]
 
 
+def encode_delta(dtype, arena):
+    weights, anchor, residual = map(arena.put, (values(dtype), values(), values()))
+    packet, rows = arena.put(packets_of("balanced1", 1)[0]), rows_for("balanced1", 1)
+    call = _ops.EncodeCall([weights], [residual], [packet], 0.7, 0.25, 5, [3], [512], rows)
+    _local_ops.encode_delta(call, [anchor], "balanced1")
+    return [residual, *packet_and_values(packet, "balanced1")]
+
+
+def outer_step(dtype, is_late, arena):
+    arrays = [[arena.put(values(each))] for each in (torch.float32, torch.float32, dtype, dtype)]
+    packets, rule = [arena.put(packets_of("balanced1", 2))], _local_ops.OuterRule(0.7, 0.5)
+    rows = rows_for("balanced1", 1)
+    _local_ops.outer_step(rule, packets, "balanced1", *arrays[: 3 + is_late], rows=rows)
+    return [array for [array] in arrays]
+
+
 def sum_squares(dtype, arena):
     return [_ops.sum_squares([arena.put(values(dtype, finite=True))], arena.device)]
 
@@ -213,6 +229,8 @@ CASES = {
         op.__name__: [partial(op, codec, dtype) for dtype in FLOATS for codec in CODECS]
         for op in (encode, decode, decode_add)
     },
+    "encode_delta": each(encode_delta, FLOATS),
+    "outer_step": each(outer_step, FLOATS, [False, True])[:3],
     "sum_squares": each(sum_squares, FLOATS),
     "mean_squares": each(mean_squares, ["onebit", "rotated1", "balanced1"]),
     "pack_mask": each(pack_mask, [*FLOATS, torch.bool]),

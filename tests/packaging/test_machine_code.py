@@ -20,6 +20,8 @@ KERNELS = {
     "Decode": (LOAD, STORE),
     "DecodeAdd": (LOAD, STORE),
     "ColumnSquares": (LOAD, STORE),
+    "EncodeDelta": (LOAD, STORE),
+    "OuterStep": (LOAD, STORE),
     "Step": (LOAD, STORE),
     "OwnerStep": (LOAD, STORE),
     "ConvertState": (LOAD, STORE),

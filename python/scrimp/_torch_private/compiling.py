@@ -177,7 +177,7 @@ def faking() -> Iterator[None]:
 def autograd_settings(**settings: object) -> AbstractContextManager[None]:
     from torch._functorch import config
 
-    return config.patch(settings)  # type: ignore[attr-defined,no-any-return]
+    return config.patch(settings)  # type: ignore[no-any-return]
 
 
 Boxed = Callable[[list[Any]], Any]
@@ -238,7 +238,7 @@ class Half:
             return self._compile(graph, [], self._settings | {"static_input_idxs": []})
 
     @staticmethod
-    def _compile(graph: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    def _compile(graph: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Boxed:
         from torch._inductor.compile_fx import compile_fx_inner
 
         more = map(example, graph.graph.find_nodes(op="placeholder")[len(inputs) :])

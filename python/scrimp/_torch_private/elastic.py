@@ -8,6 +8,14 @@ def process_group(manager: Any) -> Any:
     return manager._pg
 
 
+def site_size(manager: Any) -> int:
+    return int(manager._group_world_size)
+
+
+def timeout(manager: Any) -> Any:
+    return manager._timeout
+
+
 def heals_in_background(manager: Any) -> bool:
     return bool(manager._use_async_quorum)
 

@@ -9,6 +9,7 @@ from scrimp.bench import (
     _activation_cases,
     _balanced_cases,
     _kernel_cases,
+    _local_cases,
     _muon_cases,
     _optimizer_cases,
     _owner_cases,
@@ -35,6 +36,7 @@ _ANY_DTYPE: dict[str, Case] = {
     **_optimizer_cases.CASES,
     **_muon_cases.CASES,
     **_owner_cases.CASES,
+    **_local_cases.CASES,
     **_activation_cases.CASES,
 }
 FLOAT32_ONLY: dict[str, Callable[[int, torch.device], list[Contender]]] = {

@@ -11,7 +11,7 @@ from scrimp.distributed._low_rank import LowRank
 from scrimp.distributed._recipe import Recipe
 from scrimp.distributed._sharded.optimizer import ShardedOptimizer
 from scrimp.distributed._tuning.batch_size import AutoBatchSize, Trial
-from scrimp.distributed._tuning.forecast import Forecast, LinkSpeed, Prediction, StepCosts
+from scrimp.distributed._tuning.forecast import Advice, Forecast, LinkSpeed, Prediction, StepCosts
 from scrimp.distributed._tuning.scaling import LinearScaling
 from scrimp.distributed._tuning.will_it_pay import will_it_pay
 
@@ -20,6 +20,7 @@ for _name in ("_batch_size", "_forecast", "_link_speed", "_rehearsal", "_scaling
     sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
 
 __all__ = [
+    "Advice",
     "AutoBatchSize",
     "Forecast",
     "GradientExchange",

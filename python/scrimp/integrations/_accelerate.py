@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from scrimp import memory
 from scrimp._wrappers import wrappers_in
-from scrimp.distributed import ShardedOptimizer
-from scrimp.integrations import _clipping, _glue, _rank_files
+from scrimp.distributed import LocalSteps, ShardedOptimizer
+from scrimp.integrations import _clipping, _glue, _local_steps, _rank_files
 
 _SHARDING_OF_THEIR_OWN = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
 
@@ -31,7 +31,8 @@ def require_data_parallel(accelerator: accelerate.Accelerator) -> None:
 class _Flusher:
     """Applies an update in flight wherever a loop that is the user's own may be ending.
 
-    That is after the last batch of an epoch, and when the weights are evaluated or saved.
+    That is after the last batch of an epoch, and when the weights are evaluated or saved. To end a
+    round of local steps takes all the ranks, so that is done only where they come `together`.
     """
 
     def __init__(self) -> None:
@@ -52,7 +53,7 @@ class _Flusher:
         for wrapper in wrappers_in(model):
             self._handles.append(wrapper.register_forward_pre_hook(before_forward))
 
-    def watch_optimizer(self, optimizer: ShardedOptimizer) -> None:
+    def watch_optimizer(self, optimizer: ShardedOptimizer | LocalSteps) -> None:
         def after_step(*_: object) -> None:
             self.awaits_backward = self._is_state_saved = False
             if accelerate.state.GradientState().end_of_dataloader:
@@ -63,14 +64,18 @@ class _Flusher:
 
         self._optimizers.append(optimizer)
         self._handles.append(optimizer.register_step_post_hook(after_step))
-        self._handles.append(optimizer.register_state_dict_post_hook(after_saving))
+        if isinstance(optimizer, ShardedOptimizer):
+            self._handles.append(optimizer.register_state_dict_post_hook(after_saving))
 
-    def flush_if_harmless(self) -> None:
+    def flush_if_harmless(self, together: bool = False) -> None:
         if not (self.awaits_backward or self._is_state_saved):
             self.flush()
+        if together:
+            # The flags are each rank's own, and all have to do the same.
+            _glue.flush(each for each in self._optimizers if isinstance(each, LocalSteps))
 
-    def flush(self) -> None:
-        _glue.flush(self._optimizers)
+    def flush(self, together: bool = False) -> None:
+        _glue.flush(self._optimizers if together else map(_glue.stepper, self._optimizers))
 
     def remove(self) -> None:
         while self._handles:
@@ -83,12 +88,23 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     Args:
         budget: for `scrimp.memory.fit` on each model that is prepared. `plans` holds the results.
+        local_steps: the steps in a round of `LocalSteps`, or a dict of its arguments, with
+            "ranks_per_site" for its groups. Prepare a plain optimizer then.
     """
 
-    def __init__(self, *args: Any, budget: int | str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        budget: int | str | None = None,
+        local_steps: _local_steps.Option = None,
+        **kwargs: Any,
+    ) -> None:
+        self._local = _local_steps.parse(local_steps)
         self._flusher, self._watch = _Flusher(), _clipping.GradientWatch()
         super().__init__(*args, **kwargs)
         require_data_parallel(self)
+        if self._local is not None:
+            _local_steps.read_data_on_each_rank(self)
         self.plans: list[memory.Plan] = []
         self._budget = budget
         self._prepared_models: list[nn.Module] = []
@@ -96,7 +112,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         """As Accelerate's, with the budget."""
-        prepared: nn.Module = super().prepare_model(model, *args, **kwargs)
+        prepared: nn.Module
+        if self._local is None or model in self._prepared_models:
+            prepared = super().prepare_model(model, *args, **kwargs)
+        else:
+            prepared = self._prepare_for_site(self._local, model, *args, **kwargs)
         if prepared not in self._prepared_models:
             self._prepared_models.append(prepared)
             if self._budget is not None:
@@ -105,18 +125,36 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             _glue.attach([prepared], self._inner_optimizers)
         return prepared
 
+    def _prepare_for_site(
+        self,
+        local: _local_steps.Choice,
+        model: nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> nn.Module:
+        # That mode leaves DDP out, and changes nothing else.
+        prepared: Any = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if evaluation_mode or not any(param.requires_grad for param in model.parameters()):
+            return prepared  # type: ignore[no-any-return]
+        prepared = local.in_site(prepared, _local_steps.ddp_options(self))
+        prepared._is_accelerate_prepared = True
+        return prepared  # type: ignore[no-any-return]
+
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        """As Accelerate's. On several ranks it has to be a `ShardedOptimizer`."""
+        """As Accelerate's. On several ranks it takes a `ShardedOptimizer`, or `local_steps`."""
         if isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer):
             return super().prepare_optimizer(optimizer, device_placement)
-        _glue.require_sharded(optimizer, self.num_processes)
+        if self._local is None:
+            _glue.require_sharded(optimizer, self.num_processes)
+        else:
+            optimizer = self._local.wrap(optimizer)
         _glue.refuse_loss_scaling(optimizer, self.scaler)
         # Ours keep their state where it belongs, which may be off the device.
         device_placement = False if _glue.is_ours(optimizer) else device_placement
         prepared = super().prepare_optimizer(optimizer, device_placement)
         self._inner_optimizers.append(optimizer)
         _glue.attach(self._prepared_models, [optimizer])
-        if isinstance(optimizer, ShardedOptimizer):
+        if isinstance(optimizer, ShardedOptimizer | LocalSteps):
             self._flusher.watch_optimizer(optimizer)
             self._watch.check_each_step(optimizer)
         return prepared
@@ -153,7 +191,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def wait_for_everyone(self) -> None:
         """As Accelerate's, after any update in flight has been applied."""
-        self._flusher.flush_if_harmless()
+        self._flusher.flush_if_harmless(together=True)
         super().wait_for_everyone()
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +207,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def end_training(self) -> None:
         """As Accelerate's, after any update in flight has been applied."""
-        self._flusher.flush()
+        self._flusher.flush(together=True)
         super().end_training()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +216,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         def path(number: int) -> str:
             return _rank_files.stem_in(folder, number) + ".bin"
 
-        self._flusher.flush_if_harmless()
+        self._flusher.flush_if_harmless(together=True)
         with ExitStack() as stack:
             for number, optimizer in enumerate(self._inner_optimizers):
                 stack.enter_context(_rank_files.saving_a_note(optimizer, partial(path, number)))

@@ -60,8 +60,8 @@ def require_whole_gradients(optimizers: Iterable[Optimizer], params: Iterable[Te
 
 def cancel(optimizer: Optimizer) -> None:
     """Forgets a clipping whose step was never taken."""
-    if optimizer in _clippings:
-        _clippings[optimizer].restore_groups()
+    if (stepper := _glue.stepper(optimizer)) in _clippings:
+        _clippings[stepper].restore_groups()
 
 
 def refuse_step_in_backward(optimizer: Optimizer, remedy: str) -> None:
@@ -73,7 +73,8 @@ def refuse_step_in_backward(optimizer: Optimizer, remedy: str) -> None:
 
 
 def _owners(optimizers: Iterable[Optimizer], chosen: dict[int, Tensor]) -> list[Optimizer]:
-    owners = [o for o in optimizers if any(id(param) in chosen for param in _glue.params_of(o))]
+    steppers = map(_glue.stepper, optimizers)
+    owners = [o for o in steppers if any(id(param) in chosen for param in _glue.params_of(o))]
     for owner in owners:
         groups = (g for g in owner.param_groups if g.get("step_in_backward"))
         if any(id(param) in chosen for group in groups for param in group["params"]):

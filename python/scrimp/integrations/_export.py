@@ -104,7 +104,7 @@ def _for_torch(saved: StateDict, stem: str) -> StateDict:
 
 
 def _require_nothing_in_flight(whole: StateDict) -> None:
-    for pending in whole["pending"]["params"].values():
+    for pending in whole.get("pending", {}).get("params", {}).values():
         if "update" in pending and (pending["update"].any() or pending["kept_share"] != 1):
             raise ValueError(
                 "the checkpoint's weights lack an update that double_buffer had in flight. Resume "

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scrimp._wrappers import wrappers_in
-from scrimp.distributed import ShardedOptimizer
+from scrimp.distributed import LocalSteps, ShardedOptimizer
 from scrimp.optim import FusedOptimizer
 
 
@@ -22,15 +22,31 @@ def unwrapped(optimizer: Any) -> Optimizer:
     return inner
 
 
+def stepper(optimizer: Optimizer) -> Optimizer:
+    """The one that reads the gradients."""
+    inner: Optimizer = optimizer.inner if isinstance(optimizer, LocalSteps) else optimizer
+    return inner
+
+
+def has_rank_files(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, ShardedOptimizer | LocalSteps)
+
+
 def params_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def is_ours(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, ShardedOptimizer | FusedOptimizer)
+    return isinstance(optimizer, ShardedOptimizer | LocalSteps | FusedOptimizer)
 
 
 def require_sharded(optimizer: Optimizer, world_size: int) -> None:
+    """For a run without `local_steps=`."""
+    if world_size > 1 and isinstance(optimizer, LocalSteps):
+        raise TypeError(
+            "the trainer would still send gradients in every step; give it the plain optimizer, "
+            "and the arguments of LocalSteps as local_steps="
+        )
     if world_size > 1 and not isinstance(optimizer, ShardedOptimizer):
         raise TypeError(
             f"the optimizer is a {type(optimizer).__name__}, with which {world_size} ranks would "
@@ -50,23 +66,27 @@ def attach(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None
 
 
 def flush(optimizers: Iterable[Optimizer]) -> None:
-    """Applies the updates that double buffering still has on their way."""
+    """Applies the updates that double buffering has on their way, and ends a round of local steps.
+
+    That last is a collective, unless no step has been taken since the flush before.
+    """
     for optimizer in optimizers:
-        if isinstance(optimizer, ShardedOptimizer):
+        is_in_round = isinstance(optimizer, LocalSteps) and optimizer._has_stepped
+        if isinstance(optimizer, ShardedOptimizer) or is_in_round:
             with torch.inference_mode(False):
-                optimizer.flush()
+                optimizer.flush()  # type: ignore[attr-defined]
 
 
 def flush_after_error(optimizers: Iterable[Optimizer]) -> None:
     """Only warns if that fails, as it may when a rank has died, so that the first error shows."""
     try:
-        flush(optimizers)
+        flush(map(stepper, optimizers))
     except Exception as error:
         warnings.warn(f"the weights lack the last update, which failed: {error}", stacklevel=2)
 
 
 def steps_in_backward(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, FusedOptimizer) and any(
+    return isinstance(stepper(optimizer), FusedOptimizer) and any(
         group["step_in_backward"] for group in optimizer.param_groups
     )
 
@@ -84,7 +104,7 @@ def refuse_loss_scaling(optimizer: Optimizer, scaler: Any) -> None:
 def accumulating(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """Backwards inside this block only add to `p.grad`, for optimizers that act in the backward."""
     with ExitStack() as stack:
-        for optimizer in optimizers:
+        for optimizer in map(stepper, optimizers):
             if isinstance(optimizer, FusedOptimizer):
                 stack.enter_context(optimizer.accumulate())
             elif isinstance(optimizer, ShardedOptimizer):

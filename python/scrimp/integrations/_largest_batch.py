@@ -33,9 +33,9 @@ def _examples(dataset: Any) -> Iterable[Any]:
     # Other streams may draw from a file or a queue, and training would miss what was read here.
     if not any(kind.__module__.startswith("datasets.") for kind in type(dataset).__mro__):
         raise TypeError(
-            f"train_dataset, a {type(dataset).__name__}, is a stream that may be read only once, so "
-            "memory= cannot look for its largest batch. Override the Trainer's largest_batch() to "
-            "return one"
+            f"train_dataset, a {type(dataset).__name__}, is a stream that may be read only once, "
+            "so memory= cannot look for its largest batch. Override the Trainer's largest_batch() "
+            "to return one"
         )
     return itertools.islice(dataset, _FIRST_OF_A_STREAM)
 

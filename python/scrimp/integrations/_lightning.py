@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from scrimp import memory
 from scrimp.distributed import ShardedOptimizer
-from scrimp.integrations import _clipping, _glue, _rank_files
+from scrimp.integrations import _clipping, _glue, _local_steps, _rank_files
 from scrimp.integrations._rank_files import stem_beside
 
 Path = str | pathlib.Path
@@ -67,6 +67,11 @@ def _clipping_in_the_step(
             _clipping.require_whole_gradients([inner], params)
         elif _clipping.clip_next_step([inner], params, clip_val, is_final=is_automatic) is not None:
             return
+        if (stepper := _glue.stepper(inner)) is not inner:
+            # Lightning leaves the loss scale on for a LocalSteps, and refuses to clip for it.
+            if is_automatic and (scaler := getattr(plugin, "scaler", None)) is not None:
+                scaler.unscale_(optimizer)
+            optimizer = stepper
         plugin.clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
 
     # The class keeps its name, under which a checkpoint holds the plugin's state.
@@ -83,15 +88,43 @@ class LightningStrategy(DDPStrategy):
     Args:
         budget: for `scrimp.memory.fit` around each `training_step`. `plan` holds the result.
             Under manual optimization it may be exceeded, and a warning says so.
+        local_steps: the steps in a round of `LocalSteps`, or a dict of its arguments, with
+            "ranks_per_site" for its groups. `configure_optimizers` returns plain optimizers then.
     """
 
     plan: memory.Plan | None = None
 
-    def __init__(self, *args: Any, budget: int | str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        budget: int | str | None = None,
+        local_steps: _local_steps.Option = None,
+        **kwargs: Any,
+    ) -> None:
+        self._local = _local_steps.parse(local_steps)
         super().__init__(*args, **kwargs)
         self._budget, self._loaded_path = budget, ""
         self._has_comm_hook = kwargs.get("ddp_comm_hook") is not None
         self._watch, self._undo = _clipping.GradientWatch(), ExitStack()
+
+    def configure_ddp(self) -> None:
+        """Under local steps DDP spans only a site, and a rank that is a site by itself has none."""
+        if self._local is None:
+            super().configure_ddp()
+        elif self._local.site_group is not None:
+            self._ddp_kwargs["process_group"] = self._local.site_group
+            super().configure_ddp()
+        elif self._has_comm_hook:
+            raise ValueError("ddp_comm_hook would never run, since DDP sends nothing; drop it")
+        elif (module := self.model) is not None:
+            self.model = _Unreduced(module, [])
+            self._undo.callback(setattr, self, "model", module)
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        """As DDP's, each inside a `LocalSteps` if that was asked for."""
+        super().setup_optimizers(trainer)
+        if self._local is not None:
+            self.optimizers = list(map(self._local.wrap, self.optimizers))
 
     def setup(self, trainer: pl.Trainer) -> None:
         """Attaches the optimizers, and takes over all clipping until `teardown`."""
@@ -107,7 +140,8 @@ class LightningStrategy(DDPStrategy):
                 stacklevel=2,
             )
         for optimizer in optimizers:
-            _glue.require_sharded(optimizer, self.world_size)
+            if self._local is None:
+                _glue.require_sharded(optimizer, self.world_size)
             if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
                 _clipping.require_whole_gradients([optimizer], _glue.params_of(optimizer))
             self._undo.callback(_clipping.cancel, optimizer)
@@ -190,7 +224,7 @@ class LightningStrategy(DDPStrategy):
         """Writes each rank's part of an optimizer beside the main file, and before it."""
         states = list(checkpoint.get("optimizer_states", []))
         for number, optimizer in enumerate(self._inner[: len(states)]):
-            if isinstance(optimizer, ShardedOptimizer):
+            if _glue.has_rank_files(optimizer):
                 path = _rank_files.name(stem_beside(filepath, number))
                 if self._is_plain_file(path) and storage_options is None:
                     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -230,8 +264,13 @@ class LightningStrategy(DDPStrategy):
             if _rank_files.is_note(state):
                 stem = stem_beside(self._loaded_path, number)
                 is_plain = self._is_plain_file(stem)
-                load = _rank_files.map_file if is_plain else self.checkpoint_io.load_checkpoint
-                states[number] = _rank_files.read(state, stem, load, _glue.unwrapped(optimizer))
+                inner = _glue.unwrapped(optimizer)
+                load = (
+                    _rank_files.reader_for(inner)
+                    if is_plain
+                    else self.checkpoint_io.load_checkpoint
+                )
+                states[number] = _rank_files.read(state, stem, load, inner)
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp._swap.snapshot import save_to_file
-from scrimp.distributed import ShardedOptimizer, merge_state_dicts
+from scrimp.distributed import LocalSteps, merge_state_dicts
 from scrimp.distributed._checkpoint.full_state import merge_lazily
+from scrimp.distributed._local.checkpoint import KEY as LOCAL_KEY
 from scrimp.integrations import _glue
 from scrimp.optim import FusedOptimizer
 from scrimp.optim._checkpoint import PACKED_KEY, StateDict, plain_groups, require_readable_version
@@ -46,14 +47,21 @@ def stem_beside(path: str | os.PathLike[str], number: int) -> str:
 
 def name(stem: str, rank: int | None = None, world_size: int | None = None) -> str:
     """By default, this rank's."""
-    rank = dist.get_rank() if rank is None else rank
-    return f"{stem}.rank{rank}-of-{world_size or dist.get_world_size()}"
+    if rank is None:
+        rank = dist.get_rank() if dist.is_initialized() else 0
+    return f"{stem}.rank{rank}-of-{world_size or _world_size()}"
+
+
+def _world_size() -> int:
+    """A site under a manager may be a lone process."""
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def stand_in(optimizer: Optimizer, saved: StateDict) -> StateDict:
     """What a trainer's own file holds for `saved`: that itself, if torch can go on from it."""
-    if isinstance(optimizer, ShardedOptimizer):
-        ours = {_KEY: {"format_version": _FORMAT_VERSION, "world_size": dist.get_world_size()}}
+    if _glue.has_rank_files(optimizer):
+        ours = {_KEY: {"format_version": _FORMAT_VERSION, "world_size": _world_size()}}
+        ours[_KEY] |= {LOCAL_KEY: True} if LOCAL_KEY in saved else {}
         return ours | _advice(saved)
     if isinstance(optimizer, FusedOptimizer) and has_packed_state(saved):
         numbers = [n for n, param in enumerate(_glue.params_of(optimizer)) if param.is_complex()]
@@ -81,10 +89,11 @@ def read(
     """The state that a note stands for: as `optimizer` can load it, or else that of all ranks."""
     require_readable_version(noted[_KEY].get("format_version"), _FORMAT_VERSION)
     saved_size = noted[_KEY]["world_size"]
-    is_same = (
-        optimizer is not None and dist.is_initialized() and dist.get_world_size() == saved_size
-    )
-    names = [name(stem)] if is_same else [name(stem, r, saved_size) for r in range(saved_size)]
+    is_same = optimizer is not None and _world_size() == saved_size
+    # Local steps are saved after a flush, when the first rank's state serves any other.
+    is_local = noted[_KEY].get(LOCAL_KEY, False)
+    ranks = range(1 if is_local else saved_size)
+    names = [name(stem)] if is_same else [name(stem, rank, saved_size) for rank in ranks]
     try:
         parts: list[StateDict] = [load(path) for path in names]
     except FileNotFoundError as error:
@@ -92,7 +101,9 @@ def read(
             f"the optimizer's state was saved by {saved_size} ranks, and this one needs "
             f"{', '.join(names)} ({error}). Copy what is missing from the machine that wrote it"
         ) from None
-    if is_same:
+    if is_local and not isinstance(optimizer, LocalSteps):
+        return {key: value for key, value in parts[0].items() if key != LOCAL_KEY}
+    if is_same or is_local:
         return parts[0]
     return (
         merge_lazily(parts) if optimizer and _glue.is_ours(optimizer) else merge_state_dicts(parts)
@@ -108,21 +119,28 @@ def map_file(path: str) -> Any:
     return torch.load(path, "cpu", weights_only=True, mmap=True)
 
 
+def reader_for(optimizer: Optimizer) -> Callable[[str], Any]:
+    """torch's optimizers keep the tensors that they load, and a later save may replace the file."""
+    return map_file if _glue.is_ours(_glue.stepper(optimizer)) else load_file
+
+
 def may_map(optimizer: Optimizer) -> bool:
     """Whether the trainer's own files can be mapped, since nothing would keep a tensor of theirs.
 
     A scheduler keeps the rates that it loads, and a later save might overwrite their file.
     """
     rates = (group.get("lr") for group in optimizer.param_groups)
-    return _glue.is_ours(optimizer) and not any(isinstance(rate, Tensor) for rate in rates)
+    is_copied = _glue.is_ours(_glue.stepper(optimizer))
+    return is_copied and not any(isinstance(rate, Tensor) for rate in rates)
 
 
 def write(optimizer: Optimizer, stem: str) -> None:
     """Returns once every rank's file is whole."""
-    if isinstance(optimizer, ShardedOptimizer):
+    if _glue.has_rank_files(optimizer):
         os.makedirs(os.path.dirname(stem), exist_ok=True)
         save_to_file(optimizer.state_dict(), Path(name(stem)))
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
 
 
 @contextmanager
@@ -152,7 +170,7 @@ def following_notes(optimizer: Optimizer, stem: Callable[[], str]) -> Iterator[N
     def follow(_: Optimizer, saved: StateDict) -> StateDict:
         if not is_note(saved):
             return saved
-        return read(saved, stem(), map_file, optimizer)
+        return read(saved, stem(), reader_for(optimizer), optimizer)
 
     with optimizer.register_load_state_dict_pre_hook(follow, prepend=True):
         yield

@@ -17,8 +17,8 @@ from torch.utils.serialization import config as loading
 import scrimp
 from scrimp import optim
 from scrimp._swap.port import Place, is_in_memory
-from scrimp.distributed import ShardedOptimizer
-from scrimp.integrations import _clipping, _glue, _lean, _pretrained, _rank_files
+from scrimp.distributed import LocalSteps, ShardedOptimizer
+from scrimp.integrations import _clipping, _glue, _lean, _local_steps, _pretrained, _rank_files
 from scrimp.integrations._accelerate import require_data_parallel
 from scrimp.integrations._largest_batch import largest_batch
 from scrimp.memory import Job, Plan
@@ -54,7 +54,8 @@ class _Callback(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         optimizer = _glue.unwrapped(self._trainer.optimizer)
-        _glue.require_sharded(optimizer, args.world_size)
+        if self._trainer._local is None:
+            _glue.require_sharded(optimizer, args.world_size)
         _glue.refuse_loss_scaling(optimizer, self._trainer.accelerator.scaler)
         if args.max_grad_norm > 0:
             remedy = f"change max_grad_norm={args.max_grad_norm} to 0 in the TrainingArguments"
@@ -84,10 +85,13 @@ class Trainer(transformers.Trainer):
         offload: where that may put state and weights. By default it is `output_dir` for a CPU, and
             host memory for a GPU.
         optimizer_options: for `ShardedOptimizer`, or in a single process for `scrimp.optim.AdamW`.
+        local_steps: the steps in a round of `LocalSteps`, or a dict of its arguments, with
+            "ranks_per_site" for its groups. The optimizer is then a plain one on each rank.
     """
 
     plan: Plan | None = None
     job: Job | None = None
+    _wrapped: LocalSteps | None = None
 
     def __init__(
         self,
@@ -96,8 +100,10 @@ class Trainer(transformers.Trainer):
         memory: int | str | None = None,
         offload: Place | None = None,
         optimizer_options: Mapping[str, Any] | None = None,
+        local_steps: _local_steps.Option = None,
         **kwargs: Any,
     ) -> None:
+        self._local = _local_steps.parse(local_steps)
         if memory is not None and budget is not None:
             raise ValueError(
                 f"got {memory=} and {budget=}; memory= chooses the budget, so drop one"
@@ -111,6 +117,8 @@ class Trainer(transformers.Trainer):
         self._is_limited = False
         super().__init__(*args, **kwargs)
         require_data_parallel(self.accelerator)
+        if self._local is not None:
+            _local_steps.read_data_on_each_rank(self.accelerator)
         self._budget, self._planned_model = budget, None
         self._plan_for_the_model()
         self.callback_handler.callbacks.insert(0, _Callback(self))
@@ -126,8 +134,10 @@ class Trainer(transformers.Trainer):
         """As Trainer's. However it ends, it leaves no update in flight."""
         if self.job is not None:
             self.job.remove()  # This run may have another model, optimizer or batch size.
-        self._is_limited = False
+        self._is_limited, counts_all_tokens = False, self.args.average_tokens_across_devices
         try:
+            # That count would cross the link in every step.
+            self.args.average_tokens_across_devices &= self._local is None
             result = super().train(*args, **kwargs)
         except BaseException:
             if self.optimizer is not None:
@@ -135,10 +145,21 @@ class Trainer(transformers.Trainer):
             _glue.flush_after_error([self._inner_optimizer])
             raise
         finally:
+            self.args.average_tokens_across_devices = counts_all_tokens
+            if self._local is not None:
+                # Accelerate would otherwise leave the model without DDP in any later run.
+                vars(self.model).pop("_is_accelerate_prepared", None)
             if self.job is not None:
                 self.job._keep_gradients()
         _glue.flush([self._inner_optimizer])
         return result
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """As Trainer's, inside a `LocalSteps` if that was asked for."""
+        super().create_optimizer(*args, **kwargs)
+        if self._local is not None and self._inner_optimizer is not self._wrapped:
+            self.optimizer = self._wrapped = self._local.wrap(self._inner_optimizer)
+        return self.optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """As Trainer's, with the loss inside the budget."""
@@ -187,11 +208,10 @@ class Trainer(transformers.Trainer):
         with unchanged_random_states(model):
             batch = self._prepare_inputs(self.largest_batch())
         items = self._get_num_items_in_batch([batch], self.args.device)
-        counted = {"num_items_in_batch": items}
 
         def loss() -> Any:
             with self.compute_loss_context_manager():
-                return self.compute_loss(model, dict(batch), **counted)
+                return self.compute_loss(model, dict(batch), num_items_in_batch=items)
 
         model.train().zero_grad()
         self.job = Job(
@@ -240,7 +260,7 @@ class Trainer(transformers.Trainer):
             )
         betas = args.adam_beta1, args.adam_beta2
         settings = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, **options}
-        if not dist.is_initialized():
+        if self._local is not None or not dist.is_initialized():
             return optim.AdamW, settings
         return ShardedOptimizer, {"optimizer_class": optim.AdamW, **settings}
 
@@ -251,7 +271,7 @@ class Trainer(transformers.Trainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         # The original would log the norm of this rank's own gradient, or 0 for freed gradients.
-        optimizer = self._inner_optimizer
+        optimizer = _glue.stepper(self._inner_optimizer)
         if isinstance(optimizer, ShardedOptimizer) or _glue.steps_in_backward(optimizer):
             return grad_norm
         return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
@@ -261,6 +281,10 @@ class Trainer(transformers.Trainer):
             # Otherwise Accelerate would copy all the state, to move it to where it already belongs.
             self.optimizer = self.accelerator.prepare(self.optimizer, device_placement=[False])
         wrapped = super()._wrap_model(model, training, dataloader)
+        if training and self._local is not None and wrapped is self.model:
+            # That mode leaves DDP out, and Accelerate does not prepare a model twice.
+            wrapped = self.accelerator.prepare_model(wrapped, evaluation_mode=True)
+            return self._local.in_site(wrapped, _local_steps.ddp_options(self.accelerator))
         is_sharded = training and isinstance(self._inner_optimizer, ShardedOptimizer)
         if is_sharded and wrapped is self.model and not self.is_distributed_loading_by_transformers:
             return _lean.prepare_for_attaching(self.accelerator, wrapped)

@@ -10,6 +10,7 @@ from scrimp.reference._activations import (
 from scrimp.reference._balanced import column_squares, encode_balanced
 from scrimp.reference._blocks import encode_rotated
 from scrimp.reference._codecs import decode, decode_add, decode_mean, encode, quantize
+from scrimp.reference._local import delta, outer_step
 from scrimp.reference._muon import muon_momentum, muon_step, normalize, orthogonalize
 from scrimp.reference._optim import (
     mean_squares,
@@ -26,6 +27,7 @@ __all__ = [
     "decode",
     "decode_add",
     "decode_mean",
+    "delta",
     "dequantize",
     "encode",
     "encode_balanced",
@@ -35,6 +37,7 @@ __all__ = [
     "muon_step",
     "normalize",
     "orthogonalize",
+    "outer_step",
     "owner_step",
     "pack_mask",
     "quantize",

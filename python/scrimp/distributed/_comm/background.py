@@ -18,8 +18,9 @@ class Background:
     up the host, and its groups are independent, so there the work runs on a second thread.
     """
 
-    def __init__(self, comm: Communicator) -> None:
-        self._comm, device = comm, comm.device
+    def __init__(self, comm: Communicator, home: torch.device | None = None) -> None:
+        """`home` is the model's device, if the work is on another."""
+        self._comm, device, self._home = comm, comm.device, home or comm.device
         self.has_thread = not comm.waits_on_stream
         self._thread = ThreadPoolExecutor(1, "scrimp") if self.has_thread else None
         self._stream = _cuda.new_stream(device) if _cuda.is_gpu(device) else None
@@ -53,9 +54,11 @@ class Background:
             self._work = None
 
     def _run_on_thread(self, work: Callable[[], None]) -> None:
+        # A new thread starts on GPU 0, and would open a context there.
         if self._stream is not None:
-            # A new thread starts on GPU 0, and would open a context there.
             _cuda.api.set_device(self._stream.device_index)
+        elif _cuda.is_gpu(self._home):
+            _cuda.api.set_device(self._home.index)
         self._run(work)
 
     def _run(self, work: Callable[[], None]) -> None:

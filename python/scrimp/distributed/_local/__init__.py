@@ -1,6 +1,7 @@
 """Local steps: each rank trains by itself, and now and then the ranks average how far they moved.
 
-optimizer.py   counts the steps, and says when an exchange starts and when it is applied
+optimizer.py   the arguments, the parameters and the state dicts
+worker.py      counts the steps, and says when an exchange starts and when it is applied
 rounds.py      one exchange: who takes part, with how much work, and whether it commits
 fragment.py    the parameters that travel together, with their anchors, momentum and residuals
 inner.py       what is asked of the optimizer that takes each step

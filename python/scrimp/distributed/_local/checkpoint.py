@@ -7,7 +7,7 @@
 Each reader checks everything first, and returns a function that then makes the change.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -43,6 +43,8 @@ class Progress:
     unsent: list[int]
     """For each fragment, the steps since it was last sent."""
     steps: int = 0
+    rounds: int = 0
+    """The run's, as far as this rank has applied them."""
     in_round: int = 0
     in_flight: int | None = None
     """The steps that the exchange under way carries, if there is one."""
@@ -101,10 +103,12 @@ def read_shared(rounds: Rounds, saved: Saved, params: Sequence[Tensor]) -> Chang
     return change
 
 
-def save_own(rounds: Rounds, progress: Progress) -> Saved:
+def save_own(rounds: Rounds, progress: Progress, params: Sequence[Tensor]) -> Saved:
     arrays = {entry.number: _arrays(entry, RESIDUALS) for entry in rounds.entries}
     for entry in () if progress.is_settled else rounds.entries:
         arrays[entry.number]["weights"] = flat_weights(entry)
+    for entry in _unheld(rounds, rounds.numbers, params):
+        arrays[entry.number] = {"weights": flat_weights(entry)}
     if progress.in_flight is not None and rounds.outcome.has_result:
         for number, delta in rounds.fragment.result().items():
             arrays[number]["delta"] = delta
@@ -147,7 +151,20 @@ def read_own(
                 names += ["delta", *["sent"] * ("sent" in theirs)]
             _check(theirs, kinds, names, entry.number)
 
+    unheld = []
+    for entry in _unheld(rounds, [n for numbers in shared["fragments"] for n in numbers], params):
+        flat = saved["params"][entry.number].get("weights")
+        unheld.append((entry, shared["params"][entry.number]["anchor"] if flat is None else flat))
+        _check(
+            {"weights": unheld[-1][1]},
+            {"weights": (entry.size, unheld[-1][1].dtype)},
+            ["weights"],
+            entry.number,
+        )
+
     def change() -> None:
+        for entry, flat in unheld:
+            set_weights(entry, flat)
         for fragment, is_ours in zip(rounds.fragments, are_ours, strict=True):
             for entry in fragment.one_by_one():
                 theirs = saved["params"][entry.number]
@@ -218,9 +235,22 @@ def read_full(rounds: Rounds, saved: Saved, params: Sequence[Tensor]) -> Change:
                 _copy(entry, flats, flats)
                 set_weights(entry, entry.state["anchor"])
             fragment.note_anchors()
+        for entry in _unheld(rounds, saved["params"], params):
+            set_weights(
+                entry,
+                _own_flat(saved["params"][entry.number]["anchor"], entry).to(
+                    rounds.settings.anchor_dtype
+                ),
+            )
         rounds.turn, rounds.outcome = 0, Outcome()
 
     return change
+
+
+def _unheld(rounds: Rounds, numbers: Iterable[int], params: Sequence[Tensor]) -> list[ParamState]:
+    """Those that the site's first rank exchanges. This one has only their weights."""
+    new_entry, holds = rounds.fragment.new_entry, rounds.site.holds
+    return [new_entry(number, params[number]) for number in numbers if not holds(params[number])]
 
 
 def _arrays(entry: ParamState, names: Sequence[str]) -> dict[str, Tensor]:

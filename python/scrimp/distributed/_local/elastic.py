@@ -2,13 +2,14 @@
 
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from scrimp._torch_private import elastic as _private
 from scrimp.distributed._comm.communicator import Communicator
@@ -49,7 +50,7 @@ def elastic_manager(
     patience, hostname = timedelta(seconds=timeout), hostname or socket.gethostname()
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     # The other sites meet at this store, so torchrun's own, which may be on loopback, will not do.
-    store = dist.TCPStore(hostname, 0, None, True, wait_for_workers=False) if rank == 0 else None
+    store = TCPStore(hostname, 0, None, True, wait_for_workers=False) if rank == 0 else None
     address = [hostname, store and store.port]
     if size > 1:
         dist.broadcast_object_list(address, 0)
@@ -70,6 +71,21 @@ def elastic_manager(
     )
     manager.site_store = store  # It has to live as long as the manager does.
     return manager
+
+
+def site_under(manager: Any, site_group: Any) -> Any:
+    """The ranks that commit together. If none are named, they are all those of this torchrun."""
+    if not all(hasattr(manager, name) for name in ("start_quorum", "should_commit")):
+        raise TypeError(
+            f"manager is a {type(manager).__name__}; pass what elastic_manager returns, or a "
+            "torchft.Manager"
+        )
+    size = _private.site_size(manager)
+    if site_group is None and size == 1:
+        return None
+    if not dist.is_initialized() or dist.get_world_size(site_group) != size:
+        raise ValueError(f"the manager is for a site of {size} ranks; pass those as site_group")
+    return site_group or dist.group.WORLD
 
 
 class _Quorum(Communicator):
@@ -93,16 +109,11 @@ class _Quorum(Communicator):
 
 
 class ElasticMembers(Members):
-    """`save` and `load` carry the shared state from a live rank to one that is behind."""
+    """The manager counts commits, and heals a site whose count is behind."""
 
     is_elastic = True
 
     def __init__(self, manager: Any, device: torch.device) -> None:
-        if not all(hasattr(manager, name) for name in ("start_quorum", "should_commit")):
-            raise TypeError(
-                f"manager is a {type(manager).__name__}; pass what elastic_manager returns, or a "
-                "torchft.Manager"
-            )
         if _private.heals_in_background(manager):
             raise ValueError("build the torchft.Manager with use_async_quorum=False")
         self._manager, self._group = manager, _private.process_group(manager)
@@ -129,15 +140,16 @@ class ElasticMembers(Members):
             _private.forget_quorum(self._manager)
             raise RoundError(f"the lighthouse gave no quorum: {error}") from error
         self._has_quorum = True
-        if (error := self._manager.errored()) is not None:
-            raise RoundError(f"the sites could not connect: {error.original_exception}")
+        if (failure := self._manager.errored()) is not None:
+            raise RoundError(f"the sites could not connect: {failure.original_exception}")
         if (rank := self._manager.participating_rank()) is None:
             raise ValueError("this site is a spare; build the manager with WorldSizeMode.DYNAMIC")
         self._quorum.follow(rank, self._manager.num_participants())
 
-    def settle_difference(self, facts: list[str], digests: Sequence[float]) -> None:
-        """The larger side counts an empty step, so torchft sends its state to the others next."""
-        [(most_common, _)] = Counter(digests).most_common(1)
+    def settle_difference(self, facts: list[str], digests: list[float], ages: list[float]) -> None:
+        """The older side, or else the larger, commits an empty step. It then heals the others."""
+        furthest = [digest for digest, age in zip(digests, ages, strict=True) if age == max(ages)]
+        [(most_common, _)] = Counter(furthest).most_common(1)
         self._is_ahead = digests[self.comm.rank] == most_common
         raise RoundError("the sites' anchors or settings differ")
 
@@ -149,10 +161,17 @@ class ElasticMembers(Members):
             # Closing the connections spares the others a wait for the timeout.
             if not isinstance(error, RoundError):
                 self._group.abort()
-        return bool(self._manager.should_commit()) and error is None
+        try:
+            # Another rank of the site may be waiting out a timeout in each of its collectives.
+            is_agreed = self._manager.should_commit(4 * _private.timeout(self._manager))
+        except TimeoutError:
+            return False
+        return bool(is_agreed) and error is None
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._manager.state_dict())
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._manager.load_state_dict({"step": 0, "batches_committed": 0} | saved)
+    def load_state_dict(self, saved: dict[str, Any], age: int) -> None:
+        # Whatever was saved, a site that has trained must not be healed by one that has not.
+        step = max(saved.get("step", 0), age + bool(age))
+        self._manager.load_state_dict({"batches_committed": 0} | saved | {"step": step})

@@ -6,11 +6,12 @@ weights - anchor + residual  ->  the mean  ->  the outer step of the anchor, and
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from scrimp import _local_ops, _ops
+from scrimp import _cuda, _local_ops, _ops
 from scrimp._layout import Staging
 from scrimp._swap.tensor import is_offloaded
 from scrimp.codecs import Codec
@@ -126,7 +127,10 @@ class Fragment(StripedExchange):
     def _place(self, entries: Sequence[ParamState]) -> None:
         for entry in entries:
             self.fold_owner_residual(entry, entry.state.get("residual"))
-            entry.state.pop("owner_residual", None)
+            owed = entry.state.pop("owner_residual", None)
+            if owed is not None and _cuda.is_gpu(owed.device):
+                # On a second stream the fold may still be reading it.
+                _cuda.record_stream(owed, _cuda.current_stream(owed.device))
             entry.pieces = []
         table = replace(self.table, rank=self.comm.rank, world_size=self.comm.size)
         table.place_new(sorted(entries, key=lambda entry: entry.number))
@@ -227,7 +231,7 @@ class Fragment(StripedExchange):
                 packets = [each.view(torch.uint8) for each in batch.cut(self.decoded)]
                 codec, rows = "float32", _ops.NO_ROWS
             arrays = batch.cut(anchors), self._momenta(batch), batch.cut(weights)
-            places = {"keys": batch.keys, "starts": batch.starts}
+            places: dict[str, Any] = {"keys": batch.keys, "starts": batch.starts}
             sent = batch.cut(self.sent) if self.sent else []
             _local_ops.outer_step(
                 rule, packets, codec, *arrays, sent, step=self.counts.steps, rows=rows, **places

@@ -40,6 +40,10 @@ def require_optimizer(optimizer: object, wrapper_class: type) -> None:
         raise ValueError("the optimizer has no parameters; give it the model's")
 
 
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def check_parameters(params: Sequence[Tensor], device: torch.device) -> None:
     if len(set(params)) != len(params):
         raise ValueError("the optimizer lists a parameter twice; list tied parameters once")
@@ -56,7 +60,7 @@ def check_parameters(params: Sequence[Tensor], device: torch.device) -> None:
 def describe(params: Sequence[Tensor]) -> list[str]:
     """What all the ranks have in common, whichever shards they hold."""
     return [f"{len(params)} parameters"] + [
-        f"a {'' if p.requires_grad else 'frozen '}parameter {n} of shape {tuple(p.shape)}, {p.dtype}"
+        f"a {'frozen ' * (not p.requires_grad)}parameter {n} of shape {tuple(p.shape)}, {p.dtype}"
         for n, p in enumerate(params)
     ]
 
@@ -93,7 +97,7 @@ def steps_in_backward(groups: Sequence[Group]) -> bool:
 def step(
     optimizer: Any, closure: Callable[[], Any] | None, scale: Tensor | None, found_inf: Any
 ) -> Any:
-    """Its step, as a GradScaler would take it. The last two come from the scaler, if there is one."""
+    """Its step, as a GradScaler would take it. The last two come from the scaler, if any."""
     arguments = () if closure is None else (closure,)
     if found_inf is None:
         return optimizer.step(*arguments)
@@ -107,7 +111,7 @@ def step(
         return None
     if scale is not None:
         factor = scale.double().reciprocal().float().reshape(())
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
+        for param in params_of(optimizer):
             if param.grad is not None:
                 local_part(param.grad).mul_(factor)
     return optimizer.step(*arguments)

@@ -1,5 +1,6 @@
 """Who takes part in an exchange, and what happens if it fails."""
 
+from collections.abc import Callable
 from typing import Any
 
 from scrimp.distributed._comm.communicator import Communicator, agree
@@ -18,10 +19,13 @@ class Members:
     def __init__(self, comm: Communicator) -> None:
         self.comm, comm.gathers_directly = comm, True
 
+    def heal_with(self, save: Callable[[], Any], load: Callable[[Any], None]) -> None:
+        """Those two carry the shared state from a live rank to one that is behind."""
+
     def assemble(self) -> None:
         """Brings `comm` up to date. A rank that is behind is first sent the others' state."""
 
-    def settle_difference(self, facts: list[str], digests: list[float]) -> None:
+    def settle_difference(self, facts: list[str], digests: list[float], ages: list[float]) -> None:
         """Is called on every rank if the digests of their facts differ. It always raises."""
         agree([self.comm], facts)
 
@@ -32,5 +36,5 @@ class Members:
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """An empty one stands for a run that has not begun."""
+    def load_state_dict(self, saved: dict[str, Any], age: int) -> None:
+        """`age` is the number of exchanges in the checkpoint. Fixed ranks save an empty dict."""

@@ -1,22 +1,7 @@
-"""The optimizer that users hold, and when its exchanges start and are applied.
+"""The optimizer that users hold: its arguments, its parameters and its state dicts."""
 
-A round of `every` steps has a slot for each fragment. With four fragments and `every=8`:
-
-    step         1  2  3  4  5  6  7  8  9 10
-    fragment 0      S-----A                 S     S: its weights are copied, and start to travel
-    fragment 1            S-----A                 A: the outer step is applied, and the weights keep
-    fragment 2                  S-----A              what they have moved since S
-    fragment 3                        S-----A
-
-Without `overlap` there is one fragment, which is applied in the step that sends it.
-"""
-
-import math
 import types
-import warnings
-import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -29,24 +14,20 @@ from scrimp._swap.port import Place
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks
 from scrimp.distributed._checkpoint.spec import refusing_damage
-from scrimp.distributed._comm.background import Background
 from scrimp.distributed._comm.communicator import agreeing
 from scrimp.distributed._comm.mesh import communicator_for
 from scrimp.distributed._local import checkpoint, inner
 from scrimp.distributed._local.checkpoint import FORMAT_VERSION, KEY, Progress
-from scrimp.distributed._local.elastic import ElasticMembers
-from scrimp.distributed._local.fragment import Settings, flat_weights
+from scrimp.distributed._local.elastic import ElasticMembers, site_under
+from scrimp.distributed._local.fragment import Settings
 from scrimp.distributed._local.members import Members
-from scrimp.distributed._local.rounds import Outcome, Rounds
+from scrimp.distributed._local.rounds import Rounds
 from scrimp.distributed._local.site import Site, make_equal
 from scrimp.distributed._local.store import Store
+from scrimp.distributed._local.worker import Worker
 from scrimp.distributed._recipe import DEFAULT, Recipe
 from scrimp.optim._checkpoint import StateDict, require_readable_version
 from scrimp.optim._rule import Group
-from scrimp.optim._streaming import sum_squares
-
-# This many in a row raise: tries to join or to flush, and exchanges that find weights not finite.
-_MOST_FAILURES = 10
 
 
 class LocalSteps(Optimizer):
@@ -107,9 +88,10 @@ class LocalSteps(Optimizer):
         # torch's constructor sets up the hooks, and must not touch the real groups.
         self.inner: Any = types.SimpleNamespace()
         super().__init__([{"params": []}], {})
-        self.inner, self._is_late = optimizer, overlap
+        self.inner = optimizer
         params = self._params
-        device, site = params[0].device, Site(site_group, params)
+        site_group = site_group if manager is None else site_under(manager, site_group)
+        device, site = params[0].device, Site(site_group, params, f"{every=} and {step_weight=}")
         everyone = communicator_for(process_group, device) if manager is None else site.comm
         with agreeing([everyone], []) as facts:
             if manager is not None and process_group is not None:
@@ -123,7 +105,6 @@ class LocalSteps(Optimizer):
             count, store = _fragment_count(overlap, fragments, params), Store(offload, device)
             inner.check_parameters(params, device)
             facts += [f"{count} fragments", *inner.describe(params)]
-        self._every, self._weight = every, step_weight * site.comm.size
         if manager is None:
             site.connect(everyone, params)
             inner.warn_of_wrappers(everyone, params)
@@ -132,37 +113,22 @@ class LocalSteps(Optimizer):
             members = ElasticMembers(manager, store.device)
         inner.warn_of_short_memory(self.param_groups)
         self._rounds = Rounds(members, site, settings, store, count)
-        self._background = Background(members.comm)
-        self._progress = Progress([0] * count)
-        self._failures = self._resets = self._resets_in_a_row = 0
-        self._waiting: list[int] = []
+        self._worker = Worker(optimizer, self._rounds, every, step_weight * site.comm.size, overlap)
+        self._has_stepped = False
+        """Since the last flush. Trainers skip theirs if not, as one rank alone may be asking."""
         self._admit(0)
-        if isinstance(members, ElasticMembers):
-            me: Any = weakref.proxy(self)
-            members.heal_with(
-                partial(LocalSteps._state_for_healing, me), partial(LocalSteps._heal, me)
-            )
-        self._exchange_until(lambda _: True, is_busy=True, purpose="join the other sites")
+        self._worker.join()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes the inner optimizer's step. It communicates only where a slot of the round ends."""
-        progress, count = self._progress, len(self._rounds.fragments)
         if not inner.steps_in_backward(self.param_groups):
             self._follow_first_weights()
         self._admit_unfrozen()
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         loss = inner.step(self.inner, closure, *scaling)
-        before = progress.in_round * count // self._every
-        progress.steps, progress.in_round = progress.steps + 1, progress.in_round + 1
-        progress.unsent = [steps + 1 for steps in progress.unsent]
-        slots = progress.in_round * count // self._every - before
-        progress.in_round %= self._every
-        for _ in range(slots):
-            self._finish()
-            self._start(is_busy=True, is_late=self._is_late)
-            if not self._is_late:
-                self._finish()
+        self._has_stepped = True
+        self._worker.count_step()
         return loss
 
     def flush(self) -> None:
@@ -172,9 +138,8 @@ class LocalSteps(Optimizer):
         """
         inner.flush(self.inner)
         self._follow_first_weights()
-        self._finish()
-        self._exchange_until(lambda outcome: not outcome.is_busy, is_busy=False, purpose="flush")
-        self._progress.in_round = 0
+        self._worker.flush()
+        self._has_stepped = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The inner optimizer's."""
@@ -196,24 +161,18 @@ class LocalSteps(Optimizer):
     @property
     def rounds(self) -> int:
         """How many the run has committed. A rank that joins late starts from the others' count."""
-        rounds, is_travelling = self._rounds, self._progress.in_flight is not None
-        return self._finished_rounds if is_travelling else rounds.count
-
-    @property
-    def is_flushed(self) -> bool:
-        """Whether this rank's weights are the anchors, with nothing left to send or apply."""
-        return self._progress.is_settled
+        return self._worker.progress.rounds
 
     def stats(self) -> dict[str, float]:
         """This rank's counts, which docs/local-steps.md explains. It never communicates."""
         rounds, comm = self._rounds, self._rounds.members.comm
         arrays = [array for entry in rounds.entries for array in list(entry.state.values())]
         return {
-            "steps": self._progress.steps,
+            "steps": self._worker.progress.steps,
             "rounds": self.rounds,
             "sites": comm.size,
-            "failed_exchanges": self._failures,
-            "resets": self._resets,
+            "failed_exchanges": self._worker.failures,
+            "resets": self._worker.resets,
             "bytes_sent": comm.bytes_sent,
             "compression_ratio": rounds.compression_ratio,
             "seconds_waited": comm.seconds_waited,
@@ -227,17 +186,19 @@ class LocalSteps(Optimizer):
 
         It never communicates, but it waits for a fragment that is on its way.
         """
-        self._background.wait()
+        self._worker.wait()
         self._follow_first_weights()
         rounds = self._rounds
-        own = checkpoint.save_own(rounds, self._progress)
+        own = checkpoint.save_own(rounds, self._worker.progress, self._params)
         return self._saved(self.inner.state_dict(), shared=checkpoint.save_shared(rounds), own=own)
 
     @torch.no_grad()
     def full_state_dict(self) -> StateDict:
-        """Flushes, and gives a state for any ranks, sites and settings, with this site's inner one."""
+        """Flushes, and gives a state for any ranks and settings. The inner one is this site's."""
         self.flush()
-        full = checkpoint.save_full(self._rounds, self._params) | {"steps": self._progress.steps}
+        full = checkpoint.save_full(self._rounds, self._params) | {
+            "steps": self._worker.progress.steps
+        }
         return self._saved(
             getattr(self.inner, "full_state_dict", self.inner.state_dict)(), full=full
         )
@@ -245,8 +206,8 @@ class LocalSteps(Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own state, any rank's from after a `flush()`, or a full one.
 
-        It sets the weights too. A plain optimizer's state starts a new run from the weights as they
-        are. Anything that does not fit raises ValueError and changes nothing. It never communicates.
+        It sets the weights too, and never communicates. A plain optimizer's state starts a new run
+        from the weights as they are. What does not fit raises ValueError and changes nothing.
         """
 
         def take(_: Optimizer, saved: StateDict) -> StateDict:
@@ -257,7 +218,7 @@ class LocalSteps(Optimizer):
                 "param_groups": [{"params": range(len(g["params"]))} for g in self.param_groups],
             }
 
-        self._background.wait()
+        self._worker.wait()
         with self.register_load_state_dict_pre_hook(take):
             super().load_state_dict(state_dict)
 
@@ -269,7 +230,7 @@ class LocalSteps(Optimizer):
 
     @property
     def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+        return inner.params_of(self.inner)
 
     def _saved(self, of_inner: StateDict, **parts: Any) -> StateDict:
         ours = {"format_version": FORMAT_VERSION, "manager": self._rounds.members.state_dict()}
@@ -287,33 +248,20 @@ class LocalSteps(Optimizer):
             ours = saved.get(KEY, fresh)
             require_readable_version(ours["format_version"], FORMAT_VERSION)
             if "full" in ours:
-                progress = Progress([0] * count, int(ours["full"]["steps"]))
+                progress = Progress([0] * count, int(ours["full"]["steps"]), ours["full"]["count"])
                 changes = [checkpoint.read_full(rounds, ours["full"], params)]
             else:
                 changes = [checkpoint.read_shared(rounds, ours["shared"], params)]
                 progress, change = checkpoint.read_own(rounds, ours["own"], ours["shared"], params)
                 changes.append(change)
-            changes.append(partial(rounds.members.load_state_dict, dict(ours["manager"])))
+            of_manager = dict(ours["manager"])
         self.inner.load_state_dict({key: value for key, value in saved.items() if key != KEY})
         for change in changes:
             change()
-        progress.in_round = min(progress.in_round, self._every - 1)
-        self._progress, self._finished_rounds = progress, rounds.count
+        rounds.members.load_state_dict(of_manager, rounds.age)
+        self._worker.resume(progress)
+        self._has_stepped = not progress.is_settled
         self._note_waiting()
-
-    def _state_for_healing(self) -> StateDict:
-        rates = [float(group.get("lr") or 0) for group in self.param_groups]
-        shared = checkpoint.save_shared(self._rounds)
-        return {"settings": self._rounds.settings_in_words(), "rates": rates, "shared": shared}
-
-    def _heal(self, saved: StateDict) -> None:
-        """With `overlap` this runs beside training, so the weights are left for `_finish`."""
-        rounds = self._rounds
-        for theirs, ours in zip(saved["settings"], rounds.settings_in_words(), strict=True):
-            if theirs != ours:
-                raise ValueError(f"the other sites have {theirs}, but this one has {ours}")
-        checkpoint.read_shared(rounds, saved["shared"], self._params)()
-        rounds.outcome.is_healed, rounds.outcome.rates = True, saved["rates"]
 
     @torch.no_grad()
     def _admit(self, first: int) -> None:
@@ -339,121 +287,18 @@ class LocalSteps(Optimizer):
             )
         params = self._params if self._waiting else []
         if any(params[number].requires_grad for number in self._waiting):
-            self._finish()
+            self._worker.finish()
             inner.check_parameters(params, params[0].device)
+            self._note_waiting()  # A site that healed this one may have been training them.
             self._rounds.admit([n for n in self._waiting if params[n].requires_grad], params)
             self._note_waiting()
 
     @torch.no_grad()
     def _follow_first_weights(self) -> None:
         """Weights that are loaded between the constructor and the first step are the start."""
-        fragments = self._rounds.fragments
-        if not self._progress.steps and not any(fragment.counts.steps for fragment in fragments):
-            for fragment in fragments:
+        if not self._worker.progress.steps and not self._rounds.age:
+            for fragment in self._rounds.fragments:
                 fragment.anchor_here()
-
-    def _exchange_until(
-        self, is_done: Callable[[Outcome], bool], is_busy: bool, purpose: str
-    ) -> None:
-        failures = 0
-        while True:
-            self._start(is_busy, is_late=False)
-            outcome = self._conclude()
-            failures = (failures + 1) * outcome.has_failed
-            if not outcome.has_failed and is_done(outcome):
-                return
-            if failures == _MOST_FAILURES:
-                raise ConnectionError(
-                    f"could not {purpose} in {failures} tries; the last failed because "
-                    f"{outcome.cause}. Check that the lighthouse runs, and that enough sites do"
-                )
-
-    @torch.no_grad()
-    def _start(self, is_busy: bool, is_late: bool) -> None:
-        """Starts the next fragment's exchange. Unless it `is_late`, that has ended on return."""
-        rounds, progress, params = self._rounds, self._progress, self._params
-        inner.flush(self.inner)
-        for entry in rounds.entries:
-            entry.require_fit(params[entry.number])
-            entry.rebind(params[entry.number])
-        if progress.unsent[rounds.turn]:
-            self._require_finite_weights()
-        steps, progress.unsent[rounds.turn] = progress.unsent[rounds.turn], 0
-        weights = rounds.fragment.take_weights(is_late) if steps else {}
-        is_busy = is_busy or any(progress.unsent)
-        exchange = partial(rounds.exchange, weights, steps * self._weight, is_busy)
-        self._finished_rounds = rounds.count
-        if is_late:
-            progress.in_flight = steps
-            return self._background.start(exchange)
-        try:
-            exchange()
-        except BaseException:
-            rounds.fragment.take_back()
-            progress.unsent[rounds.turn] += steps
-            raise
-        progress.in_flight = steps
-        return None
-
-    def _finish(self) -> None:
-        """Applies the exchange under way, if there is one."""
-        if self._progress.in_flight is not None and (outcome := self._conclude()).has_failed:
-            warnings.warn(
-                f"an exchange did not commit, so its steps go with the next: {outcome.cause}",
-                stacklevel=2,
-            )
-
-    @torch.no_grad()
-    def _conclude(self) -> Outcome:
-        rounds, progress, params = self._rounds, self._progress, self._params
-        self._background.wait()
-        turn, outcome = rounds.turn, rounds.conclude(partial(inner.flush, self.inner))
-        steps, progress.in_flight = progress.in_flight or 0, None
-        if outcome.has_failed:
-            progress.unsent[turn] += steps
-            self._failures += 1
-        if outcome.is_healed:
-            inner.set_rates(self.param_groups, outcome.rates)
-            self._return_to_anchors()
-            self._note_waiting()
-        elif outcome.has_result:
-            rounds.site.pass_on(params[number] for number in rounds.fragments[turn].numbers)
-        if outcome.has_failed and not rounds.members.is_elastic:
-            raise ConnectionError(
-                f"the exchange after step {progress.steps} failed, so another rank has died, has "
-                "stalled or cannot be reached. Nothing of it was applied. Restart all ranks from "
-                "the last checkpoint, or pass manager= to go on without a lost rank. The cause: "
-                f"{outcome.cause}"
-            )
-        return outcome
-
-    def _require_finite_weights(self) -> None:
-        """A site whose weights are not finite sends nothing, and starts again from the anchors."""
-        rounds = self._rounds
-        weights = [flat_weights(entry) for entry in rounds.fragment.entries]
-        squares = sum_squares(weights, weights[0].device).item() if weights else 0.0
-        if not rounds.site.any(not math.isfinite(squares))[0]:
-            self._resets_in_a_row = 0
-            return
-        self._return_to_anchors()
-        inner.forget_state(self.inner)
-        self._resets, self._resets_in_a_row = self._resets + 1, self._resets_in_a_row + 1
-        message = (
-            f"after step {self._progress.steps} this rank's weights held an inf or NaN, so it has "
-            "gone back to the anchors, with fresh optimizer state. Lower the rate, or clip"
-        )
-        if self._resets_in_a_row >= _MOST_FAILURES:
-            raise FloatingPointError(
-                f"{message}. That has happened {_MOST_FAILURES} times in a row"
-            )
-        warnings.warn(message, stacklevel=2)
-
-    def _return_to_anchors(self) -> None:
-        rounds, params = self._rounds, self._params
-        for fragment in rounds.fragments:
-            fragment.return_to_anchors()
-        rounds.site.pass_on(params[number] for number in rounds.numbers)
-        self._progress.unsent = [0] * len(rounds.fragments)
 
 
 def _fragment_count(overlap: bool, fragments: int | None, params: list[Tensor]) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from scrimp.distributed._checkpoint.spec import Counts
 from scrimp.distributed._exchange.table import ParamState
 from scrimp.distributed._local.fragment import Fragment, Settings
 from scrimp.distributed._local.members import Members
@@ -64,6 +65,10 @@ class Rounds:
         return min(fragment.counts.steps for fragment in self.fragments)
 
     @property
+    def age(self) -> int:
+        return sum(fragment.counts.steps for fragment in self.fragments)
+
+    @property
     def compression_ratio(self) -> float:
         """Of one exchange, against fp32."""
         packets = sum(fragment._packet_bytes for fragment in self.fragments)
@@ -93,6 +98,19 @@ class Rounds:
 
     def held(self, numbers: Iterable[int], params: Sequence[Tensor]) -> dict[int, Tensor]:
         return {n: params[n] for n in sorted(numbers) if self.site.holds(params[n])}
+
+    def scratch_bytes(self) -> int:
+        """About the most that exchanges take on the model's device, beside the state."""
+        if not (entries := self.entries) or self.store.device != entries[0].param.device:
+            return 0
+        packets = sum(2 * e.route.up.packet_bytes(e.size, e.dtype) for e in entries)
+        piece = max((piece.size for entry in entries for piece in entry.pieces), default=0)
+        if self.store.directory:
+            return packets + 16 * max(entry.size for entry in entries)
+        # A late fragment has a copy of its weights, and one that may not commit of its residuals.
+        copies = (len(self.fragments) > 1) + 2 * self.members.is_elastic
+        largest = max(sum(entry.size for entry in each.entries) for each in self.fragments)
+        return packets + 4 * piece + 4 * copies * largest
 
     def settings_in_words(self) -> list[str]:
         settings, rule = self.settings, self.settings.rule
@@ -143,6 +161,8 @@ class Rounds:
             fragment.step_anchors()
         else:
             fragment.take_back()
+            # A rank that holds nothing has no peers, and learns of the exchange from its site.
+            fragment.counts = Counts(fragment.counts.steps + outcome.has_result)
         if not outcome.has_failed:
             self.turn = (self.turn + 1) % len(self.fragments)
         return outcome
@@ -155,9 +175,10 @@ class Rounds:
             for entry, checksum in zip(fragment.entries, fragment.checksums, strict=True):
                 facts += [f"{describe(entry)} whose anchor sums to {checksum}"]
         digest = hashlib.blake2b("\n".join(facts).encode(), digest_size=_DIGEST_BYTES).digest()
-        digests, works, busy = self._gather([int.from_bytes(digest, "little"), work, is_busy])
+        header = [int.from_bytes(digest, "little"), self.age, work, is_busy]
+        digests, ages, works, busy = self._gather(header)
         if len(set(digests)) > 1:
-            self.members.settle_difference(facts, digests)
+            self.members.settle_difference(facts, digests, ages)
         return sum(works), any(busy)
 
     def _gather(self, own: list[float]) -> list[list[float]]:

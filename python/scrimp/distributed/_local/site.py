@@ -22,13 +22,13 @@ from scrimp.optim._shards import is_dtensor
 
 
 class Site:
-    def __init__(self, group: Any, params: Sequence[Tensor]) -> None:
+    def __init__(self, group: Any, params: Sequence[Tensor], pace: str) -> None:
+        """Its ranks have to share their `pace`, and the parameters that are not sharded."""
         device = params[0].device
         self.comm = NullCommunicator(device) if group is None else communicator_for(group, device)
         if self.comm.size > 1:
-            agree(
-                [self.comm], _checks.describe_parameters([p for p in params if not is_dtensor(p)])
-            )
+            plain = [param for param in params if not is_dtensor(param)]
+            agree([self.comm], [pace, *_checks.describe_parameters(plain)])
 
     def holds(self, param: Tensor) -> bool:
         """Whether this rank exchanges it, or a shard of it."""

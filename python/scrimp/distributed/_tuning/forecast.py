@@ -1,5 +1,6 @@
 """Step time against the number of ranks, from measured costs. Plain arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from scrimp.distributed import _checks
 _RANKS = tuple(2**power for power in range(1, 11))
 # Less than this is within the forecast's own error.
 _WORTHWHILE = 1.2
+# The lengths of a round that are recommended, and the share of a step that its traffic may take.
+_ROUNDS, _SMALL_SHARE = (16, 30, 60, 125, 250, 500), 0.1
+_FRAGMENTS = 8
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,27 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """How to train over a link.
+
+    Attributes:
+        method: "exact", "one bit" or "local steps".
+        seconds: of a step, on average.
+        every: for `LocalSteps`, as is `overlap`.
+    """
+
+    method: str
+    seconds: float
+    every: int | None = None
+    overlap: bool = False
+
+    def __str__(self) -> str:
+        if self.every is not None:
+            return f"LocalSteps(optimizer, every={self.every}{', overlap=True' * self.overlap})"
+        return "exact traffic" if self.method == "exact" else "ShardedOptimizer, at one bit a step"
+
+
+@dataclass(frozen=True)
 class Forecast:
     """What `will_it_pay` returns. Print it, or ask it about other clusters.
 
@@ -133,6 +158,33 @@ class Forecast:
         hidden = self.link.overlap * min(cover, traffic)
         return Prediction(compute, kernels, costs.decode, bandwidth, latency, hidden)
 
+    def predict_local(
+        self, ranks: int, every: int, *, overlap: bool = False, rows: int | None = None
+    ) -> Prediction:
+        """One step under `LocalSteps`, with its share of a round's exchange."""
+        _checks.whole_numbers(1, every=every)
+        costs, whole = self.compressed, self.predict(ranks, rows=rows)
+        # Each rank steps all the weights, and the outer step is about as much work again.
+        kernels = self.exact.update + (whole.kernels + self.exact.update) / every
+        # A fragment takes three messages in turn, which go to all the other ranks at once.
+        latency = 3 * (_FRAGMENTS if overlap else 1) * self.link.latency * (ranks > 1) / every
+        bandwidth = whole.bandwidth / every
+        hidden = overlap * self.link.overlap * min(whole.compute + kernels, bandwidth + latency)
+        return Prediction(whole.compute, kernels, costs.decode / every, bandwidth, latency, hidden)
+
+    def recommend(self, ranks: int, *, rows: int | None = None) -> Advice:
+        """The least change to training that takes most of the link's time out of a step."""
+        exact, one_bit = (self.predict(ranks, compressed=c, rows=rows) for c in (False, True))
+        for every, overlap in itertools.product(_ROUNDS, (False, True)):
+            local = self.predict_local(ranks, every, overlap=overlap, rows=rows)
+            if local.bandwidth + local.latency - local.hidden <= _SMALL_SHARE * local.seconds:
+                break
+        if min(exact.seconds, one_bit.seconds) >= _WORTHWHILE * local.seconds:
+            return Advice("local steps", local.seconds, every, overlap)
+        if exact.seconds >= _WORTHWHILE * one_bit.seconds:
+            return Advice("one bit", one_bit.seconds)
+        return Advice("exact", exact.seconds)
+
     def speedup(self, ranks: int) -> float:
         """The exact step's time over the compressed one's."""
         return self.predict(ranks, compressed=False).seconds / self.predict(ranks).seconds
@@ -166,7 +218,7 @@ class Forecast:
 
     def __str__(self) -> str:
         ranks, link, best = max(self.measured_ranks, 2), self.link, self.best_ranks
-        gain = self.speedup(ranks)
+        gain, advice = self.speedup(ranks), self.recommend(ranks)
         verdict = "pays" if gain >= _WORTHWHILE else "does not pay"
         latency = self._first(lambda step: step.latency > step.bandwidth)
         decode = self._first(lambda step: step.decode > step.compute - self.seconds_per_batch)
@@ -175,6 +227,7 @@ class Forecast:
                 f"Compression {verdict} on {ranks} ranks: {gain:.2f}x the speed of exact traffic.",
                 f"The link: {link.bytes_per_second * 8e-6:,.0f} Mbit/s from each rank, and "
                 f"{link.latency * 1e6:,.0f} us a message.",
+                f"Recommended: {advice}, for a modelled {_ms(advice.seconds)} ms a step.",
                 f"Modelled milliseconds a step, for {self.batch_size:,} rows in all:\n",
                 self.table(),
                 "\nSeide et al.'s best node count: "

@@ -41,6 +41,8 @@ def will_it_pay(
 ) -> Forecast:
     """Predicts `ShardedOptimizer`'s step time against the number of ranks, exact and compressed.
 
+    The result also recommends between those two and `LocalSteps`.
+
     Every rank must call it, before the optimizer is built, and all get the same result. The model
     and the random generators stay as they were. It needs room for a copy of the weights.
 

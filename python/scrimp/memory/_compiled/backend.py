@@ -188,7 +188,9 @@ class Backend:
             return _compile(graph, inputs, request.options)
 
 
-def _compile(whole: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+def _compile(
+    whole: fx.GraphModule, inputs: list[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
     if options.get("layout_optimization", compiling.inductor_setting("layout_optimization")):
         use_channels_last(whole.graph)
     pieces, placeholders = cut(whole), whole.graph.find_nodes(op="placeholder")
@@ -223,7 +225,9 @@ def _in_turn(
     copies = {n: graph.node_copy(n) for n in whole.graph.find_nodes(op="placeholder")}
     graph.call_function(_refuse_checkpoint)
     for piece, call in zip(pieces, calls, strict=True):
-        results = fx.Proxy(graph.call_function(_plain(call), tuple(map(copies.get, piece.inputs))))
+        results: Any = fx.Proxy(
+            graph.call_function(_plain(call), tuple(map(copies.get, piece.inputs)))
+        )
         copies |= {node: results[index].node for index, node in enumerate(piece.outputs)}
     graph.node_copy(whole.graph.output_node(), copies.__getitem__)
     return fx.GraphModule(nn.Module(), graph).forward

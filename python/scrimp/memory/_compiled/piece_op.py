@@ -14,7 +14,7 @@ from scrimp._torch_private import recording as _private
 from scrimp._torch_private.compiling import Boxed
 from scrimp.memory._profile.ops import COMPILED, traits_of
 
-_library = torch.library.Library(COMPILED, "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library(COMPILED, "DEF")
 _numbers = itertools.count()
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -67,12 +67,14 @@ def cheapest(sizes: Sizes, allowed: Collection[Measure], limit: int) -> list[Mea
 
     Weights are not among them, since a step with offloaded weights has to be measured anew.
     """
-    order = [each for each in Measure if each in allowed and each is not Measure.WEIGHTS]
+    order: list[Measure] = [
+        each for each in Measure if each in allowed and each is not Measure.WEIGHTS
+    ]
     ladder = itertools.accumulate(order, lambda rung, each: [*rung, each], initial=list[Measure]())
     chosen = next((rung for rung in ladder if sizes.need(rung) <= limit), None)
     if chosen is None:
         is_last_resort = Measure.WEIGHTS not in allowed
         return order if sizes.need(order, is_last_resort=is_last_resort) <= limit else None
     # Offloaded state may have made room for all the activations.
-    rest = [each for each in chosen if each is not Measure.RECOMPUTATION]
+    rest: list[Measure] = [each for each in chosen if each is not Measure.RECOMPUTATION]
     return rest if sizes.need(rest) <= limit else chosen

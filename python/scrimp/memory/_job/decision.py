@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -203,7 +204,7 @@ class Decision:
         return "\n".join(lines)
 
 
-def _bring_back(params: list[nn.Parameter]) -> None:
+def _bring_back(params: list[Any]) -> None:
     """Makes offloaded weights resident again. Those that shared their memory do so again."""
     gc.collect()
     loaded: dict[object, Tensor] = {}

@@ -266,8 +266,8 @@ def _check(model: nn.Module, trained: list[Tensor], rehearsal: object) -> None:
     others = own.difference(map(id, trained))
     if any(id(param) in others and claimant(param) for param in model.parameters()):
         raise ValueError(
-            "another optimizer acts on some of the model's gradients during the backward, and would "
-            "step in the rehearsal; train the whole model with one, giving it several groups"
+            "another optimizer acts on some of the model's gradients during the backward, and "
+            "would step in the rehearsal; train the whole model with one, giving it several groups"
         )
     if any(param.grad is not None for param in model.parameters()):
         raise ValueError("the rehearsal would drop the model's gradients; call zero_grad() first")

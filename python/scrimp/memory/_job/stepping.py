@@ -21,6 +21,10 @@ _WHOLE_MATRICES = 5
 def stepping_for(optimizer: Optimizer) -> "Stepping":
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner  # Accelerate's wrapper, or Lightning's.
+    if isinstance(inner := getattr(optimizer, "inner", None), Optimizer):
+        stepping = stepping_for(inner)  # That of a LocalSteps.
+        stepping.exchange_bytes = optimizer._rounds.scratch_bytes()  # type: ignore[attr-defined]
+        return stepping
     if isinstance(optimizer, FusedOptimizer):
         return _Fused(optimizer)
     if hasattr(optimizer, "full_state_dict") and hasattr(optimizer, "no_sync"):
@@ -33,6 +37,9 @@ def stepping_for(optimizer: Optimizer) -> "Stepping":
 
 class Stepping:
     """An optimizer whose state is there from the start, and whose options stay as they are."""
+
+    exchange_bytes = 0
+    """What a round of local steps takes beside its state."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -53,6 +60,9 @@ class Stepping:
         return 0, 0
 
     def scratch_bytes(self, *, with_offloaded_state: bool = False) -> int:
+        return self.exchange_bytes + self._step_bytes(with_offloaded_state)
+
+    def _step_bytes(self, with_offloaded_state: bool) -> int:
         raise NotImplementedError
 
     def paused(self) -> Any:
@@ -77,7 +87,7 @@ class _Sharded(Stepping):
             Measure.WEIGHTS: "on several ranks, offload_weights has to come before the optimizer",
         }.get(measure)
 
-    def scratch_bytes(self, *, with_offloaded_state: bool = False) -> int:
+    def _step_bytes(self, with_offloaded_state: bool) -> int:
         # A rank holds the packets that it sends and those that it gets, in each direction.
         exchange = self.optimizer._exchange
         entries = list(exchange.table.params.values())
@@ -123,7 +133,7 @@ class _Fused(Stepping):
                 present += each * sum(state.get(slot.name) is not None for slot in slots)
         return whole, present
 
-    def scratch_bytes(self, *, with_offloaded_state: bool = False) -> int:
+    def _step_bytes(self, with_offloaded_state: bool) -> int:
         rule, trained = self.optimizer.rule, list(self.trained())
         whole = (4 * p.numel() for p, group in trained if rule.for_group(group).batch_type)
         streamed = sum(

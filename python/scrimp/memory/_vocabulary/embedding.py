@@ -25,7 +25,7 @@ def tied_embedding(
     """
     if not (weight.requires_grad and torch.is_grad_enabled()):
         return F.embedding(input, weight, padding_idx), weight
-    rows, alias = _Tied.apply(weight, input, padding_idx)
+    rows, alias = _Tied.apply(weight, input, padding_idx)  # type: ignore[no-untyped-call]
     offer_gradient(rows, weight)
     return rows, alias
 

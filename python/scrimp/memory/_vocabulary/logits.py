@@ -89,7 +89,7 @@ class _Valueless(Tensor):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _with_values(func, args, kwargs or {})
 
 
@@ -216,7 +216,7 @@ class Logits(_Valueless):
     _compute: Callable[[], Tensor]
     _autocast: torch.dtype | None
     _has_gradient: bool
-    _values: Tensor | None
+    _computed: Tensor | None
 
     @classmethod
     def of(cls, call: Call, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> "Logits":
@@ -253,21 +253,21 @@ class Logits(_Valueless):
     ) -> "Logits":
         hidden = formula.hidden
         new: Logits = cls._like((*hidden.shape[:-1], len(formula.weight)), dtype, hidden.device)
-        new._call, new._formula, new._compute, new._values = call, formula, compute, None
+        new._call, new._formula, new._compute, new._computed = call, formula, compute, None
         new._autocast, new._has_gradient = autocast, has_gradient
         if has_gradient:
             new.requires_grad_().register_hook(_refuse_gradient)
         return new
 
     def whole(self) -> Tensor:
-        if self._values is None:
-            self._values = self._evaluate()
-        return self._values
+        if self._computed is None:
+            self._computed = self._evaluate()
+        return self._computed
 
     def _evaluate(self) -> Tensor:
         """Keeps nothing, so that the steps on the way to a result are freed."""
-        if self._values is not None:
-            return self._values
+        if self._computed is not None:
+            return self._computed
         with torch.set_grad_enabled(self._has_gradient), self._as_in_the_head():
             return self._compute()
 
@@ -288,7 +288,7 @@ class Logits(_Valueless):
     def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, call, dtype = getattr(func, "__name__", ""), self._call, self.dtype
         name = name[2:-2] if name.startswith("__") else name
-        if self._values is not None or not (call.is_running or call.is_unseen or name in _COPIES):
+        if self._computed is not None or not (call.is_running or call.is_unseen or name in _COPIES):
             return None
         if func is F.cross_entropy:
             return self._loss(**_CROSS_ENTROPY.bind(*args, **kwargs).arguments)
@@ -323,7 +323,7 @@ class Logits(_Valueless):
         return loss.float() if self.dtype == torch.float32 else loss
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.whole().__deepcopy__(memo)  # type: ignore[no-untyped-call, no-any-return]
+        return self.whole().__deepcopy__(memo)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)

@@ -65,7 +65,7 @@ def linear_cross_entropy(
             loss = _by_torch(rows, weight, classes, bias, ignore_index, reduction == "none")
         else:
             options = _Options(dtype, ignore_index, label_smoothing, scale, softcap)
-            loss = _Sliced.apply(rows, weight, bias, classes, options)
+            loss = _Sliced.apply(rows, weight, bias, classes, options)  # type: ignore[no-untyped-call]
     offer_gradient(loss, weight)
     if reduction == "none":
         return loss.view(target.shape)
