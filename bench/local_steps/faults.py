@@ -29,13 +29,14 @@ from bench.models import Transformer
 from scrimp.bench.report import Row, positive
 from scrimp.distributed import LocalSteps
 
-_SITES, _TIMEOUT_SECONDS, _PARTITION_SECONDS = 4, 5, 12
+_SITES, _TIMEOUT_SECONDS = 4, 5
 _LIGHTHOUSE = {"min_replicas": 2, "join_timeout_ms": 3000, "heartbeat_timeout_ms": 1500}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--faults-rounds", type=positive, default=STEPS // EVERY)
     parser.add_argument("--faults-kills", type=positive, default=10)
+    parser.add_argument("--faults-partition", type=positive, default=8, metavar="SECONDS")
 
 
 def run(arguments: argparse.Namespace) -> list[Row]:
@@ -45,8 +46,9 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         raise SystemExit(f"{kills} kills need {3 * (kills + 3)} rounds; raise --faults-rounds")
     kinds = ["in mid-exchange" if number % 2 else "while training" for number in range(kills)]
     kinds.insert(kills // 2, "partition")
-    runs = {"undisturbed": _run(rounds, {}, text)}
-    runs["with faults"] = _run(rounds, {gap * n: kind for n, kind in enumerate(kinds, 1)}, text)
+    runs = {"undisturbed": _run(rounds, {}, 0, text)}
+    faults = {gap * number: kind for number, kind in enumerate(kinds, 1)}
+    runs["with faults"] = _run(rounds, faults, arguments.faults_partition, text)
     first = runs["undisturbed"]["validation loss"]
     return [
         {"op": "faults", "contender": name, **row, "%": 100 * (row["validation loss"] / first - 1)}
@@ -54,7 +56,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
     ]
 
 
-def _run(rounds: int, faults: dict[int, str], text: Text) -> dict[str, Any]:
+def _run(rounds: int, faults: dict[int, str], cut_seconds: int, text: Text) -> dict[str, Any]:
     digests: dict[int, list[str]] = defaultdict(list)
     losses: list[float] = []
     counts, failures = dict.fromkeys(("kills", "partitions"), 0), set()
@@ -82,6 +84,8 @@ def _run(rounds: int, faults: dict[int, str], text: Text) -> dict[str, Any]:
                 running[number] = started(number)
                 continue
             if kind == "done":
+                if faults or len(joined) < _SITES:
+                    raise SystemExit("the run ended before its faults had; raise --faults-rounds")
                 losses += values
                 del running[number]
             elif kind == "failed":
@@ -95,7 +99,7 @@ def _run(rounds: int, faults: dict[int, str], text: Text) -> dict[str, Any]:
                     if fault == "partition":
                         counts["partitions"] += 1
                         joined.remove(number)
-                        stack.callback(_cut_off(machines[number]).join)
+                        stack.callback(_cut_off(machines[number], cut_seconds).join)
                     else:
                         doomed.add(number)
                         chosen = signal.SIGUSR1 if fault == "in mid-exchange" else signal.SIGKILL
@@ -112,12 +116,12 @@ def _run(rounds: int, faults: dict[int, str], text: Text) -> dict[str, Any]:
     }
 
 
-def _cut_off(machine: str) -> threading.Timer:
+def _cut_off(machine: str, seconds: int) -> threading.Timer:
     def set_link(state: str) -> None:
         subprocess.run(["ip", "-n", machine, "link", "set", cluster.DEVICE, state], check=True)
 
     set_link("down")
-    (timer := threading.Timer(_PARTITION_SECONDS, set_link, ["up"])).start()
+    (timer := threading.Timer(seconds, set_link, ["up"])).start()
     return timer
 
 

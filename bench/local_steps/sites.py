@@ -25,6 +25,8 @@ class Site:
     """Runs `work(report, *arguments)` on a machine. What it reports arrives in `reports`."""
 
     def __init__(self, machine: str, work: Callable[..., None], *arguments: Any) -> None:
+        # torchft would log every request, and the store warns of addresses with no host name.
+        os.environ.update(RUST_LOG="error", TORCH_CPP_LOG_LEVEL="ERROR")
         self.reports, sending = _context.Pipe(duplex=False)
         self.process = _context.Process(target=_main, args=(machine, sending, work, arguments))
         self.process.start()
@@ -45,7 +47,7 @@ def _main(machine: str, reports: Connection, work: Callable[..., None], argument
     with open(f"/run/netns/{machine}") as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
             raise OSError(ctypes.get_errno(), f"could not enter {machine}")
-    os.environ.update(slow_link.settings(cluster.DEVICE), RUST_LOG="error")
+    os.environ.update(slow_link.settings(cluster.DEVICE))
     torch.set_num_threads(1)
     share_cores()
     work(reports.send, *arguments)

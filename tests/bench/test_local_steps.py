@@ -17,7 +17,8 @@ def rows_of(folder, *arguments):
 
 
 def test_a_run_outlives_kills_and_a_partition(tmp_path):
-    rows = rows_of(tmp_path, "--suites", "faults", "--faults-rounds", 20, "--faults-kills", 2)
+    options = "--faults-rounds", 30, "--faults-kills", 2, "--faults-partition", 2
+    rows = rows_of(tmp_path, "--suites", "faults", *options)
     assert rows["undisturbed"]["kills"] == 0
     assert (rows["with faults"]["kills"], rows["with faults"]["partitions"]) == (2, 1)
     assert rows["with faults"]["validation loss"] < 4

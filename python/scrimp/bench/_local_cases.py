@@ -35,7 +35,7 @@ def _encode_delta(size: int, device: torch.device, dtype: torch.dtype) -> list[C
     def apart() -> None:
         _ops.encode(call([w - a for w, a in zip(weights, anchors, strict=True)]), _NAME)
 
-    return [ours, Contender("torch's subtraction, then our encode", apart)]
+    return [ours, Contender("subtract, then encode", apart)]
 
 
 def _outer_step(size: int, device: torch.device, dtype: torch.dtype) -> list[Contender]:
@@ -67,7 +67,7 @@ def _outer_step(size: int, device: torch.device, dtype: torch.dtype) -> list[Con
         for weight, anchor in zip(weights, anchors, strict=True):
             weight.copy_(anchor)
 
-    return [ours, Contender("our decode, then torch's fused SGD and a copy", apart)]
+    return [ours, Contender("decode, SGD and copy", apart)]
 
 
 CASES: dict[str, Case] = {"encode-delta": _encode_delta, "outer-step": _outer_step}
