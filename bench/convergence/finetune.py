@@ -7,21 +7,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import scrimp
 from bench import pretrained
 from bench.convergence.runs import Result, Settings, on_each_seed, result
 from bench.models import warm_up_and_decay
 from bench.ranks import require_identical_replicas
 from scrimp.codecs import Exact
+from scrimp.distributed import LocalSteps, ShardedOptimizer
+from scrimp.optim import AdamW
 
 _STEPS = 60
 _EXCHANGES: dict[str, dict[str, Any]] = {"Exact": {"codec": Exact()}, "default": {}}
+_LOCAL, _EVERY = "local steps", 6
 _UNTRAINED = "before training"
 
 
 def _suite(model: str, lora_rank: int, settings: Settings) -> dict[str, list[Result]]:
     train, one_seed = partial(_train, model, lora_rank), dataclasses.replace(settings, seeds=1)
-    return on_each_seed(train, one_seed, [*_EXCHANGES, _UNTRAINED], ranks=2)
+    return on_each_seed(train, one_seed, [*_EXCHANGES, _LOCAL, _UNTRAINED], ranks=2)
 
 
 SUITES = {
@@ -45,9 +47,12 @@ def _train(
         config = peft.LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules="all-linear")
         model = peft.get_peft_model(model, config)
     rate = 1e-3 if lora_rank else 1e-4
-    optimizer = scrimp.distributed.ShardedOptimizer(
-        model.parameters(), scrimp.optim.AdamW, lr=rate, max_grad_norm=1.0, **_EXCHANGES[name]
-    )
+    options: dict[str, Any] = {"lr": rate, "max_grad_norm": 1.0}
+    optimizer: LocalSteps | ShardedOptimizer
+    if name == _LOCAL:
+        optimizer = LocalSteps(AdamW(model.parameters(), **options), _EVERY)
+    else:
+        optimizer = ShardedOptimizer(model.parameters(), AdamW, **options, **_EXCHANGES[name])
     schedule = warm_up_and_decay(optimizer, steps)
     for step in range(steps):
         optimizer.zero_grad()
@@ -56,5 +61,6 @@ def _train(
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
+    optimizer.flush()
     require_identical_replicas(model)
     return result(passages.validation_loss(model), optimizer.stats()["bytes_sent"], losses)

@@ -4,6 +4,7 @@
 
 #include "codecs/jobs.h"
 #include "core/cpu_launch.h"
+#include "local/jobs.h"
 #include "optim/jobs.h"
 
 using namespace scrimp;
@@ -65,6 +66,12 @@ int main() {
             {{&coefficients, weights, {first, second, {}}, 0, kSize}, source});
       }
       for (const Buffer& buffer : {weights, first, second}) buffer.print();
+
+      Buffer anchor{state == Format::kFloat32 ? state : Format::kBFloat16}, delta{Format(0x4001)};
+      const Rows rows = {nullptr, 100, 0};
+      run(EncodeDelta{1, 0.5f, 1}, {weights, anchor, residual, delta, rows, 7, 0, kSize});
+      run(OuterStep{0.7f, 0.5f, 1}, {{delta}, rows, anchor, first, weights, {}, 7, 0, kSize});
+      for (const Buffer& buffer : {weights, anchor, first, delta}) buffer.print();
     }
   }
 }

@@ -94,6 +94,7 @@ def test_a_new_site_gets_its_state_from_a_live_one(overlap):
                     train(model, optimizer, range(1), rank)
             else:
                 assert optimizer.rounds >= 2 and optimizer.param_groups[0]["lr"] == 0.005
+                assert optimizer.state[model[0].bias]["step"] >= 9
                 has_joined.set()
             train(model, optimizer, range(8), rank)
             optimizer.flush()

@@ -35,7 +35,7 @@ def elastic_manager(
         hostname: a name or address by which the other sites reach this one; by default, its name.
         min_sites: an exchange among fewer does not commit.
         timeout: the seconds to wait for the other sites. It has to cover the slowest site's round,
-            and the sending of the anchors and the outer momentum to a new site.
+            and the sending of the anchors and all optimizer state to a new site.
         options: for `torchft.Manager`.
     """
     try:

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp._layout import require_supported
+from scrimp._torch_private import tree_map_only
 from scrimp._wrappers import live_modules, wrappers_in
 from scrimp.distributed._comm.communicator import Communicator
 from scrimp.distributed._exchange.table import local_part
 from scrimp.optim._rule import Group
+from scrimp.optim._shards import is_dtensor
 
 _LEAST_SECOND_BETA = 0.99
 
@@ -133,9 +135,33 @@ def forget_state(optimizer: Optimizer) -> None:
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
 
 
-def set_rates(groups: Sequence[Group], rates: Sequence[float]) -> None:
-    for group, rate in zip(groups, rates, strict=False):
-        if isinstance(group.get("lr"), Tensor):
-            group["lr"].fill_(rate)
-        elif group.get("lr") is not None:
-            group["lr"] = rate
+def state_for_a_peer(optimizer: Optimizer, goes_on: bool) -> dict[str, Any]:
+    """A second moment takes many rounds to settle, so a new site is sent a live one's.
+
+    If training `goes_on` while it is sent, it is a copy. Steps in the backward cannot be held up
+    for that, so there it is only the rates.
+    """
+    rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+    if goes_on and steps_in_backward(optimizer.param_groups):
+        return {"rates": rates}
+    saved = optimizer.state_dict()
+    if goes_on:
+        saved = tree_map_only(Tensor, _on_the_host, saved)
+    return {"rates": rates, "kind": type(optimizer).__name__, "state_dict": saved}
+
+
+def _on_the_host(array: Tensor) -> Tensor:
+    # A DTensor has to stay on its mesh's device.
+    return array.detach().to(array.device if is_dtensor(array) else "cpu", copy=True)
+
+
+def load_from_a_peer(optimizer: Optimizer, sent: dict[str, Any]) -> None:
+    """Another kind of optimizer keeps its own state."""
+    if sent.get("kind") == type(optimizer).__name__:
+        optimizer.load_state_dict(sent["state_dict"])
+    elif "kind" not in sent:
+        for group, rate in zip(optimizer.param_groups, sent["rates"], strict=False):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate

@@ -126,7 +126,8 @@ class LocalSteps(Optimizer):
             self._follow_first_weights()
         self._admit_unfrozen()
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        loss = inner.step(self.inner, closure, *scaling)
+        with self._worker.stepping:
+            loss = inner.step(self.inner, closure, *scaling)
         self._has_stepped = True
         self._worker.count_step()
         return loss

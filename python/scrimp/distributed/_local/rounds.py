@@ -7,7 +7,7 @@ delta, and a rank that has finished stays until all have.
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -36,8 +36,6 @@ class Outcome:
     is_healed: bool = False
     """Whether this rank was behind, and has been given another's state."""
     cause: str = ""
-    rates: list[float] = field(default_factory=list)
-    """The learning rates of the rank that healed this one."""
 
 
 class Rounds:
@@ -152,9 +150,7 @@ class Rounds:
         flags = self.site.any(own.has_failed, own.has_result, own.is_busy, own.is_healed)
         has_failed, has_result, is_busy, is_healed = flags
         cause = own.cause or "it failed on another rank of this site"
-        outcome = Outcome(
-            has_failed, has_result and not has_failed, is_busy, is_healed, cause, own.rates
-        )
+        outcome = Outcome(has_failed, has_result and not has_failed, is_busy, is_healed, cause)
         if outcome.has_result or outcome.is_healed:
             before_applying()
         if outcome.has_result and own.has_result:

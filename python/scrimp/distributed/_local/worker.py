@@ -12,6 +12,7 @@ Without `overlap` there is one fragment, which is applied in the step that sends
 """
 
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -45,6 +46,9 @@ class Worker:
         self._background = Background(rounds.members.comm, self._params[0].device)
         self.progress = Progress([0] * len(rounds.fragments))
         self.failures = self.resets = self._resets_in_a_row = 0
+        self.stepping = threading.Lock()
+        """Is held during an inner step, and while another thread copies the inner state."""
+        self._inner_state: Saved | None = None
         # The manager outlives this, and must not keep the model alive.
         me: Any = weakref.proxy(self)
         rounds.members.heal_with(partial(Worker._state_to_heal, me), partial(Worker._heal, me))
@@ -88,7 +92,7 @@ class Worker:
 
     def resume(self, progress: Progress) -> None:
         progress.in_round = min(progress.in_round, self._every - 1)
-        self.progress = progress
+        self.progress, self._inner_state = progress, None
 
     def _exchange_until(self, is_done: Callable[[Outcome], bool], is_busy: bool, aim: str) -> None:
         failures = 0
@@ -137,7 +141,9 @@ class Worker:
             progress.unsent[turn] += steps
             self.failures += 1
         if outcome.is_healed:
-            inner.set_rates(self._optimizer.param_groups, outcome.rates)
+            sent, self._inner_state = self._inner_state, None
+            if sent is not None:
+                inner.load_from_a_peer(self._optimizer, sent)
             self._return_to_anchors()
         elif outcome.has_result:
             rounds.site.pass_on(params[number] for number in rounds.fragments[turn].numbers)
@@ -176,15 +182,16 @@ class Worker:
         self.progress.unsent = [0] * len(rounds.fragments)
 
     def _state_to_heal(self) -> Saved:
-        rates = [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
+        with self.stepping:
+            of_inner = inner.state_for_a_peer(self._optimizer, goes_on=self._is_late)
         shared = checkpoint.save_shared(self._rounds)
-        return {"settings": self._rounds.settings_in_words(), "rates": rates, "shared": shared}
+        return {"settings": self._rounds.settings_in_words(), "inner": of_inner, "shared": shared}
 
     def _heal(self, saved: Saved) -> None:
-        """With `overlap` this runs beside training, so the weights are left for `_conclude`."""
+        """With `overlap` this runs beside training, so what a step uses is left for `_conclude`."""
         rounds = self._rounds
         for theirs, ours in zip(saved["settings"], rounds.settings_in_words(), strict=True):
             if theirs != ours:
                 raise ValueError(f"the other sites have {theirs}, but this one has {ours}")
         checkpoint.read_shared(rounds, saved["shared"], self._params)()
-        rounds.outcome.is_healed, rounds.outcome.rates = True, saved["rates"]
+        rounds.outcome.is_healed, self._inner_state = True, saved["inner"]
