@@ -21,7 +21,7 @@ def network(seed=0):
 
 def loss_of(model, step, rank):
     x = torch.randn(32, 24, generator=torch.Generator().manual_seed(1000 * step + rank))
-    x = x.to(next(model.parameters()).dtype)
+    x = x.to((first := next(model.parameters())).device, first.dtype)
     return (model(x)[:, 0] - x[:, 0] * x[:, 1].tanh() - x[:, 2]).square().mean()
 
 

@@ -224,13 +224,19 @@ def loaded_late(_):
     model.load_state_dict(network().state_dict())
     train(model, optimizer, range(4))
     assert_close(weights(model), simulate([4, 4], 1), rtol=0, atol=2e-5)
+    model, optimizer = start(outer_momentum=0, codec=Exact())
+    train(model, optimizer, range(3))
+    optimizer.flush()
+    model.load_state_dict(network(7).state_dict())
+    anchors = optimizer.state_dict()["local_steps"]["shared"]["params"]
+    assert_equal(anchors[0]["anchor"], weights(network(7))[0].flatten())
     model, optimizer = start()
     model.load_state_dict(network(dist.get_rank()).state_dict())
     with pytest.raises(ValueError, match=r"the ranks differ.*anchor sums to"):
         train(model, optimizer, range(4))
 
 
-def test_weights_that_are_loaded_before_the_first_step():
+def test_weights_that_are_loaded_outside_a_round():
     on_ranks(loaded_late, 2)
 
 

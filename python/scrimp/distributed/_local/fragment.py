@@ -155,7 +155,7 @@ class Fragment(StripedExchange):
             yield entry
             self._store.release()
 
-    def anchor_here(self, entries: Iterable[ParamState] | None = None) -> None:
+    def anchor_here(self, entries: Iterable[ParamState]) -> None:
         """Sets the anchors to the weights. If that rounds them, the weights follow."""
         for entry in self.one_by_one(entries):
             weights, anchor = flat_weights(entry), entry.state["anchor"]
@@ -163,6 +163,15 @@ class Fragment(StripedExchange):
             if anchor.dtype not in (torch.float32, weights.dtype):
                 set_weights(entry, anchor)
         self.note_anchors()
+
+    def moved(self) -> list[ParamState]:
+        """Those whose weights are not their anchors."""
+        pairs = ((entry, flat_weights(entry)) for entry in self.one_by_one())
+        return [
+            e
+            for e, own in pairs
+            if not torch.equal(own, e.state["anchor"].to(own.device, own.dtype))
+        ]
 
     def return_to_anchors(self) -> None:
         for entry in self.one_by_one():

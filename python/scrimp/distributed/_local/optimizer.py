@@ -123,7 +123,7 @@ class LocalSteps(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes the inner optimizer's step. It communicates only where a slot of the round ends."""
         if not inner.steps_in_backward(self.param_groups):
-            self._follow_first_weights()
+            self._follow_loaded_weights()
         self._admit_unfrozen()
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         with self._worker.stepping:
@@ -138,7 +138,7 @@ class LocalSteps(Optimizer):
         A rank that comes here early takes part in the others' rounds until all have come.
         """
         inner.flush(self.inner)
-        self._follow_first_weights()
+        self._follow_loaded_weights()
         self._worker.flush()
         self._has_stepped = False
 
@@ -188,7 +188,7 @@ class LocalSteps(Optimizer):
         It never communicates, but it waits for a fragment that is on its way.
         """
         self._worker.wait()
-        self._follow_first_weights()
+        self._follow_loaded_weights()
         rounds = self._rounds
         own = checkpoint.save_own(rounds, self._worker.progress, self._params)
         return self._saved(self.inner.state_dict(), shared=checkpoint.save_shared(rounds), own=own)
@@ -197,12 +197,9 @@ class LocalSteps(Optimizer):
     def full_state_dict(self) -> StateDict:
         """Flushes, and gives a state for any ranks and settings. The inner one is this site's."""
         self.flush()
-        full = checkpoint.save_full(self._rounds, self._params) | {
-            "steps": self._worker.progress.steps
-        }
-        return self._saved(
-            getattr(self.inner, "full_state_dict", self.inner.state_dict)(), full=full
-        )
+        full = checkpoint.save_full(self._rounds, self._params)
+        of_inner = getattr(self.inner, "full_state_dict", self.inner.state_dict)()
+        return self._saved(of_inner, full=full | {"steps": self._worker.progress.steps})
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads this rank's own state, any rank's from after a `flush()`, or a full one.
@@ -295,11 +292,15 @@ class LocalSteps(Optimizer):
             self._note_waiting()
 
     @torch.no_grad()
-    def _follow_first_weights(self) -> None:
-        """Weights that are loaded between the constructor and the first step are the start."""
-        if not self._worker.progress.steps and not self._rounds.age:
-            for fragment in self._rounds.fragments:
-                fragment.anchor_here()
+    def _follow_loaded_weights(self) -> None:
+        """Weights that are set before the first step, or after a flush, are the new start.
+
+        Under a manager that ends with the first round, or one site's old file could undo the run.
+        """
+        rounds = self._rounds
+        if not self._has_stepped and not (rounds.members.is_elastic and rounds.age):
+            for fragment in rounds.fragments:
+                fragment.anchor_here(fragment.moved())
 
 
 def _fragment_count(overlap: bool, fragments: int | None, params: list[Tensor]) -> int:
