@@ -260,3 +260,15 @@ def train_under_ddp(device, directory):
 
 def test_under_ddp(tmp_path):
     on_ranks(train_under_ddp, 2, tmp_path)
+
+
+def test_weights_at_an_odd_address(tmp_path):
+    """Some published safetensors files have them, and transformers maps those."""
+    plain, odd = nn.Linear(128, 128), nn.Linear(128, 128, bias=False)
+    memory = torch.frombuffer(bytearray(plain.weight.nbytes + 1), dtype=torch.float32, offset=1)
+    odd.weight.data = memory.view(128, 128).copy_(plain.weight.detach())
+    assert odd.weight.data_ptr() % 4
+    assert_equal(scrimp.memory.Swapper(tmp_path).send(memory).get(), memory)
+    offload_weights(odd, tmp_path)
+    odd.weight.cell.store.port.settle(0)
+    assert_equal(odd.weight.clone(), plain.weight)

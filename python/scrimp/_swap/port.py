@@ -81,7 +81,9 @@ class Shipment:
 
     def __init__(self, flat: Tensor) -> None:
         self.source: Tensor | None = flat.view(torch.uint8)
-        self.device, self.nbytes, self.address = flat.device, flat.nbytes, flat.data_ptr()
+        self.device, self.nbytes = flat.device, flat.nbytes
+        # A tensor that is mapped from a file may start in the middle of an element's width.
+        self.address = flat.data_ptr() // flat.itemsize * flat.itemsize
         self.parcel: extension.swap.Parcel | None = None
         self.departure: extension.swap.Transfer | None = None
 
