@@ -81,13 +81,15 @@ def untouched_zeros(size: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE), dtype=torch.float32)
 
 
-def release_mapped(tensor: Any) -> None:
+def release_mapped(tensor: Any) -> bool:
     """If it is mapped from a file and unchanged, unmaps its pages until they are next read.
 
     A checkpoint that is copied from its mapping would otherwise end up resident as a whole.
+    Returns whether it was such a tensor.
     """
     if pages := _mapped_pages(tensor):
         _libc.madvise(pages.start * mmap.PAGESIZE, len(pages) * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+    return bool(pages)
 
 
 def may_be_mapped(tensor: Tensor) -> bool:

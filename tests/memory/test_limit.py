@@ -237,6 +237,16 @@ def test_a_sharded_optimizer(tmp_path):
     on_ranks(_on_two_ranks, 2, tmp_path)
 
 
+def test_weights_that_are_mapped_and_unread_count(tmp_path):
+    model, optimizer = start()
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    optimizer, limit = optim.AdamW(model.parameters()), resident() + 90 * MIB
+    limited(model, optimizer, limit, tmp_path, may_step_in_backward=True)
+    train(model, optimizer)
+    assert status_bytes("VmHWM") <= limit
+
+
 def test_a_rehearsal_leaves_what_lies_outside_the_model(tmp_path):
     model, optimizer = start(width=8, depth=1)
     gain = torch.ones((), requires_grad=True)

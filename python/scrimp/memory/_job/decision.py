@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scrimp._pages import release_mapped
 from scrimp._swap.cell import WINDOW_BYTES
 from scrimp._swap.tensor import is_offloaded
 from scrimp._torch_private.hooks import forget_accumulate_hooks
@@ -108,9 +109,12 @@ class Decision:
         self, loss: Callable[[], Tensor], has_last_resort: bool
     ) -> tuple[Sizes, list[Measure]] | None:
         """With the weights where they are. Without a last resort it raises in place of None."""
-        room = int((self.limit - self._base() - HEADROOM) / RISE)
+        # Weights that are mapped from a file become resident only when the step reads them.
+        unread = sum(param.nbytes for param in self._model.parameters() if release_mapped(param))
+        room = int((self.limit - self._base() - unread - HEADROOM) / RISE)
         largest = max(param.nbytes for param, _ in self._stepping.trained())
-        if has_last_resort and room < largest:
+        # With little room beside one gradient, a rehearsal would pass the limit before it failed.
+        if has_last_resort and room < 1.5 * largest:
             return None
         try:
             peaks = rehearse(self._model, loss, room, may_exceed=not has_last_resort)
