@@ -128,7 +128,7 @@ def test_a_refusal_changes_nothing_and_its_least_limit_is_met(tmp_path):
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
     assert not any(module._forward_pre_hooks for module in model.modules())
     with pytest.raises(memory.BudgetError):
-        limited(model, optimizer, least - 32 * MIB, tmp_path)
+        limited(model, optimizer, least - 48 * MIB, tmp_path)
     limited(model, optimizer, least, tmp_path)
     resident()
     train(model, optimizer)

@@ -168,7 +168,10 @@ class Decision:
 
     def _refusal(self, sizes: Sizes, allowed: set[Measure]) -> BudgetError:
         need = sizes.need(allowed, is_last_resort=True)
-        least = math.ceil(need + (0 if self._gauge.is_gpu else max(_NOISE * need, _LEAST_NOISE)))
+        noise = 0 if self._gauge.is_gpu else max(_NOISE * need, _LEAST_NOISE)
+        if any(map(is_offloaded, self._model.parameters())):
+            noise += WINDOW_BYTES  # More or fewer weights may have been prefetched.
+        least = math.ceil(need + noise)
         message = (
             f"a limit of {size_text(self.limit)} cannot be met: the least that can is "
             f"{size_text(least, round_up=True)} ({least} bytes). With every measure that it may "
