@@ -149,7 +149,7 @@ def poisoned(_, kind, overlap):
     if dist.get_rank() == 1:
         for param in model.parameters():
             param.grad.fill_(torch.nan)
-    optimizer.inner.step() if dist.get_rank() == 1 else None
+        optimizer.inner.step()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train(model, optimizer, range(2, 4))

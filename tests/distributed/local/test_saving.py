@@ -29,6 +29,8 @@ def resume(_, options, folder):
         train(model, optimizer, [step])
     optimizer.flush()
     expected = weights(model), through_a_file(optimizer.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same_tree(through_a_file(optimizer.state_dict()), expected[1])
     for first, state in enumerate(saved):
         # Every other time it goes into one that has been used, and is in mid-round.
         if first % 2 == 0:
@@ -131,7 +133,7 @@ def test_what_does_not_fit_changes_nothing():
 
 
 def from_plain(_):
-    model, plain = network(2), None
+    model = network(2)
     train(model, plain := torch.optim.AdamW(model.parameters(), lr=0.01), range(3), rank=0)
     ours, optimizer = start(codec=Exact(), outer_momentum=0)
     train(ours, optimizer, range(5))

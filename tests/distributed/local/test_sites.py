@@ -97,11 +97,9 @@ def test_every_rank_counts_the_rounds_that_its_site_waited_through():
 
 def poisoned(_):
     model, optimizer = build("fsdp", None)
+    train(model, optimizer, range(3))
     if dist.get_rank() == 3:
-        train(model, optimizer, range(3))
         model[0].bias.detach().to_local().fill_(torch.inf)
-    else:
-        train(model, optimizer, range(3))
     optimizer.flush()
     assert optimizer.stats()["resets"] == dist.get_rank() // 2
     return weights(model)

@@ -17,6 +17,7 @@ from torch import Tensor
 from scrimp._layout import ordered, unflatten_like
 from scrimp._pages import release_mapped
 from scrimp._swap.snapshot import with_plain_tensors
+from scrimp._torch_private import tree_map_only
 from scrimp.distributed._checkpoint.spec import Counts
 from scrimp.distributed._exchange.table import ParamState, local_part
 from scrimp.distributed._local.fragment import (
@@ -154,20 +155,21 @@ def read_own(
     unheld = []
     for entry in _unheld(rounds, [n for numbers in shared["fragments"] for n in numbers], params):
         flat = saved["params"][entry.number].get("weights")
-        unheld.append((entry, shared["params"][entry.number]["anchor"] if flat is None else flat))
-        _check(
-            {"weights": unheld[-1][1]},
-            {"weights": (entry.size, unheld[-1][1].dtype)},
-            ["weights"],
-            entry.number,
-        )
+        flat = shared["params"][entry.number]["anchor"] if flat is None else flat
+        _check({"weights": flat}, {"weights": (entry.size, flat.dtype)}, ["weights"], entry.number)
+        unheld.append((entry, flat))
+    # A state dict that was never saved holds the live residuals, which `read_shared` will clear.
+    live = {array.data_ptr() for e in rounds.entries for array in _arrays(e, RESIDUALS).values()}
+    saved_params = tree_map_only(
+        Tensor, lambda array: array.clone() if array.data_ptr() in live else array, saved["params"]
+    )
 
     def change() -> None:
         for entry, flat in unheld:
             set_weights(entry, flat)
         for fragment, is_ours in zip(rounds.fragments, are_ours, strict=True):
             for entry in fragment.one_by_one():
-                theirs = saved["params"][entry.number]
+                theirs = saved_params[entry.number]
                 _copy(entry, theirs, RESIDUALS if is_ours else ())
                 set_weights(
                     entry, entry.state["anchor"] if progress.is_settled else theirs["weights"]
@@ -193,7 +195,7 @@ def save_full(rounds: Rounds, params: Sequence[Tensor]) -> Saved:
         for number in fragment.numbers:
             entry = fragment.table.params.get(number) or fragment.new_entry(number, params[number])
             flats = {
-                name: torch.zeros(entry.size, device=rounds.store.device)
+                name: torch.zeros(entry.size, dtype=torch.float32, device=rounds.store.device)
                 for name in (*SHARED, "residual")
             }
             for name in flats.keys() & entry.state.keys():
@@ -207,7 +209,7 @@ def save_full(rounds: Rounds, params: Sequence[Tensor]) -> Saved:
                 comm.all_reduce(flats["residual"]).div_(comm.size)
             arrays[number] = {name: _whole(rounds, flat, entry) for name, flat in flats.items()}
             rounds.store.release()
-    return {"count": min(fragment.counts.steps for fragment in rounds.fragments), "params": arrays}
+    return {"count": rounds.count, "params": arrays}
 
 
 def read_full(rounds: Rounds, saved: Saved, params: Sequence[Tensor]) -> Change:
@@ -230,18 +232,14 @@ def read_full(rounds: Rounds, saved: Saved, params: Sequence[Tensor]) -> Change:
             for entry in fragment.one_by_one():
                 whole = saved["params"].get(entry.number, {})
                 flats = {name: _own_flat(array, entry) for name, array in whole.items()}
-                flats.setdefault("momentum", torch.zeros(entry.size))
+                flats.setdefault("momentum", torch.zeros(entry.size, dtype=torch.float32))
                 flats["momentum"] = convert_flat(flats["momentum"], 32, bits, entry.size, True)
                 _copy(entry, flats, flats)
                 set_weights(entry, entry.state["anchor"])
             fragment.note_anchors()
         for entry in _unheld(rounds, saved["params"], params):
-            set_weights(
-                entry,
-                _own_flat(saved["params"][entry.number]["anchor"], entry).to(
-                    rounds.settings.anchor_dtype
-                ),
-            )
+            anchor = _own_flat(saved["params"][entry.number]["anchor"], entry)
+            set_weights(entry, anchor.to(rounds.settings.anchor_dtype))
         rounds.turn, rounds.outcome = 0, Outcome()
 
     return change

@@ -147,7 +147,10 @@ class ElasticMembers(Members):
         self._quorum.follow(rank, self._manager.num_participants())
 
     def settle_difference(self, facts: list[str], digests: list[float], ages: list[float]) -> None:
-        """The older side, or else the larger, commits an empty step. It then heals the others."""
+        """The side with the most exchanges, or else the most sites, commits an empty step.
+
+        That puts its manager's count ahead, so the next quorum has it heal the others.
+        """
         furthest = [digest for digest, age in zip(digests, ages, strict=True) if age == max(ages)]
         [(most_common, _)] = Counter(furthest).most_common(1)
         self._is_ahead = digests[self.comm.rank] == most_common
