@@ -12,19 +12,18 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-
-class _Instrumented:
-    """The installed extensions are the plain ones, so this finds the instrumented ones first."""
-
-    @staticmethod
-    def find_spec(name, *_):
-        if name not in ("scrimp._C", "scrimp._planner", "scrimp._tape"):
-            return None
-        [path] = Path(os.environ["SCRIMP_TEST_BUILD"]).glob(f"{name.partition('.')[2]}.*.so")
-        return importlib.util.spec_from_file_location(name, path.absolute())
-
-
 if os.environ.get("SCRIMP_TEST_SANITIZED"):
+
+    class _Instrumented:
+        """The installed extensions are the plain ones, so this finds the others first."""
+
+        @staticmethod
+        def find_spec(name, *_):
+            if name not in ("scrimp._C", "scrimp._planner", "scrimp._tape"):
+                return None
+            [path] = Path(os.environ["SCRIMP_TEST_BUILD"]).glob(f"{name.partition('.')[2]}.*.so")
+            return importlib.util.spec_from_file_location(name, path.absolute())
+
     sys.meta_path.insert(0, _Instrumented)
 
 from tests import tiers
