@@ -31,6 +31,7 @@ QUICK = (
     "bench/test_microbenchmark.py::test_every_op_is_checked_and_timed[float32]",
     "codecs/",
     "distributed/local/test_elastic.py::test_a_new_site",
+    "distributed/local/test_elastic.py::test_refusals",
     "distributed/local/test_rounds.py",
     "distributed/test_batch_size.py::test_a_search_leaves_no_trace[{}]",
     "distributed/test_batch_size.py::test_it_keeps",

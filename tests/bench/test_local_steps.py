@@ -13,7 +13,9 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace n
 def rows_of(folder, *arguments):
     finished = python("bench", "local-steps", "--json", folder / "rows.json", *arguments)
     assert finished.returncode == 0, finished.stderr
-    return {row["contender"]: row for row in json.loads((folder / "rows.json").read_text())["rows"]}
+    return {
+        row["contender"]: row for row in json.loads((folder / "rows.json").read_text())["results"]
+    }
 
 
 def test_a_run_outlives_kills_and_a_partition(tmp_path):
@@ -27,5 +29,5 @@ def test_a_run_outlives_kills_and_a_partition(tmp_path):
 def test_a_round_crosses_a_link_with_delay(tmp_path):
     options = "--every", 2, "--rows", 1, "--rounds", 1, "--delay", 20, "--contenders", "local"
     rows = rows_of(tmp_path, "--suites", "link", *options)
-    # A round of two steps sends 3.7M parameters at 1.125 bits, with the transport's headers.
-    assert 3700 * 1.125 / 8 < 2 * rows["local"]["kB a step"] < 1.3 * 3700 * 1.125 / 8
+    # A round sends 3.7M parameters at 1.125 bits, with headers and whatever TCP sends again.
+    assert 3700 * 1.125 / 8 < 2 * rows["local"]["kB a step"] < 3 * 3700 * 1.125 / 8

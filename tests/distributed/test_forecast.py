@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp.codecs import OneBit
-from scrimp.distributed import Forecast, LinkSpeed, StepCosts, will_it_pay
+from scrimp.distributed import Advice, Forecast, LinkSpeed, StepCosts, will_it_pay
 from tests.distributed.helpers import sharded, weights_of
 from tests.support.ranks import on_ranks
 from tests.support.tensors import assert_equal
@@ -45,7 +45,12 @@ def test_a_step_under_local_steps():
 )
 def test_the_advice_follows_the_link(link, text):
     forecast = dataclasses.replace(KNOWN, link=link, measured_ranks=4)
-    assert str(forecast.recommend(4)) == text and f"Recommended: {text}," in str(forecast)
+    advice = forecast.recommend(4)
+    assert (
+        isinstance(advice, Advice)
+        and advice.seconds <= forecast.predict(4, compressed=False).seconds
+    )
+    assert str(advice) == text and f"Recommended: {text}," in str(forecast)
 
 
 def test_the_parts_of_a_step():

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import scrimp
 from bench.memory.peak import Baseline
 from scrimp import memory
+from scrimp._pages import trim_heap
 from scrimp.distributed import ShardedOptimizer, merge_state_dicts
 from scrimp.distributed._checkpoint import rank_state
 from scrimp.integrations import _glue, _lean, _rank_files
@@ -26,6 +27,11 @@ class Phases(dict):
 
     def end(self, name):
         self[name] = max(self.get(name, 0), self._baseline.rise())
+        self._baseline.forget_peak()
+
+    def start_afresh(self):
+        """Otherwise the next phase would begin with the step's freed gradients still resident."""
+        trim_heap()
         self._baseline.forget_peak()
 
 
@@ -48,6 +54,7 @@ def _loop(_, folder, is_resuming):
     _glue.flush([optimizer])
     phases.end("step")
     optimizer.zero_grad()
+    phases.start_afresh()
     if not is_resuming:
         _rank_files.write(optimizer, stem)
         phases.end("save a part")

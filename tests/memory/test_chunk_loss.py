@@ -280,7 +280,7 @@ def test_compiled():
     output = compiled(**batch())
     output.loss.backward()
     assert_close((output.loss, gradients(model)), expected, **ROUNDING)
-    assert output.logits._values is None
+    assert output.logits._computed is None
 
 
 def _under_ddp(_):
@@ -288,7 +288,7 @@ def _under_ddp(_):
         model = DistributedDataParallel(language_model(), find_unused_parameters=finds_unused)
         inputs = batch(seed=torch.distributed.get_rank())
         assert_same_step(model, inputs)
-        assert model(**inputs).logits._values is None
+        assert model(**inputs).logits._computed is None
 
 
 @pytest.mark.preloads("transformers.models.llama.modeling_llama")

@@ -186,8 +186,11 @@ def _restore(table: ShardTable, entry: ParamState, part: State, group: Group) ->
                 f"its update has shape {tuple(update.shape)} and kept_share {kept_share!r}, but "
                 f"needs ({entry.size},) and a number"
             )
-        update = _copied(update, table.device, torch.float32)
-        restored |= {"update": update, "kept_share": kept_share}
+        # Zeros stand for no update, and a copy of them would take as much memory as the gradients.
+        if kept_share != 1 or update.any():
+            copy = _copied(update, table.device, torch.float32)
+            restored |= {"update": copy, "kept_share": kept_share}
+        release_mapped(update)
     found = {name: tuple(residual.shape) for name, residual in own.items()}
     needed = {name: (size,) for name, size in table.residual_sizes(entry, found).items()}
     if found != needed:
