@@ -101,12 +101,13 @@ class FsdpGroup:
     """Parameters that FSDP gathers, reduces and frees together."""
 
     def __init__(self, group: Any) -> None:
-        self._group, policy = group, group.mp_policy
+        self._group = group
         self.identity, ranks = id(group), getattr(group.mesh_info, "shard_mesh_size", 1)
         self.weight_bytes = self.gradient_bytes = self.reduced_bytes = self.shard_bytes = 0
         """Of the gathered weights, their gradients, those as they are reduced, and one shard's."""
         for each in group.fsdp_params:
             shard, param = each.padded_sharded_param_size.numel(), each.sharded_param
+            policy = each.mp_policy
             size = (policy.param_dtype or param.dtype).itemsize
             self.weight_bytes += ranks * shard * size
             if param.requires_grad:
