@@ -3,6 +3,7 @@
 import operator
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -50,6 +51,7 @@ class _Executor:
         self._handles, self._keeps_graph = handles, keeps_graph
         self._position = self._loaded = self._prefetched = 0
         self._served: list[weakref.ref[Handle]] = []
+        self._passed: deque[tuple[int, weakref.ref[Handle]]] = deque()
         tape.ceiling.look_again()
 
     def advance(self, stage: int) -> None:
@@ -58,13 +60,17 @@ class _Executor:
         if self._position >= end:
             return
         self.take_back()
+        # A node that has not run by now is on a branch that the loss does not use.
+        while self._passed and stage - self._passed[0][0] > _NEARBY_STAGES:
+            if (handle := self._passed.popleft()[1]()) is not None:
+                handle.lend(None)
         with replaying():
             while self._position < end:
                 action, target = self._schedule.backward[self._position]
                 if action == _planner.FREE:
                     store.free(target)
                 elif action == _planner.STAGE:
-                    self._serve(target, is_wanted=stage - target <= _NEARBY_STAGES)
+                    self._serve(target, stage)
                 elif action == _planner.LOAD:
                     self._expect(store.nbytes(target))
                     # What turned out not to be a mask was never packed, and may have been freed.
@@ -102,13 +108,16 @@ class _Executor:
             if index not in store.held:
                 store.hold(index, storage)
 
-    def _serve(self, stage: int, is_wanted: bool) -> None:
+    def _serve(self, stage: int, running: int) -> None:
         """A stage that this backward skips may run in another, and keeps what that will need."""
         for handle in self._handles[stage]:
             index = handle.value
+            is_wanted = running - stage <= _NEARBY_STAGES
             if handle.storage is None and (is_wanted or not self._tape.maker(index).is_pure):
                 handle.lend(self._store.held.get(index))
                 self._served.append(weakref.ref(handle))
+                if stage < running and self._tape.maker(index).is_pure:
+                    self._passed.append((stage, self._served[-1]))
 
     def _prefetch(self) -> None:
         if not (loads := self._schedule.swapped_loads):
