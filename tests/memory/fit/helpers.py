@@ -1,6 +1,7 @@
 """Judges that share nothing with `fit`: a plain twin of the model, and torch's profiler."""
 
 import copy
+import gc
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ class Case:
 
 
 def profiled_peak(work):
+    gc.collect()  # Garbage that was freed during the work would lower the count.
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
