@@ -19,7 +19,7 @@ _FLAGS_SHIFT, _PRIVATE_PAGE = 61, (0b100, 0b010)
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _STATUS = "/proc/self/statm"
-_CAN_TRIM = hasattr(_libc, "malloc_trim") and os.path.exists(_STATUS)
+CAN_TRIM = hasattr(_libc, "malloc_trim") and os.path.exists(_STATUS)
 
 
 class _HighWater:
@@ -31,8 +31,8 @@ class _HighWater:
     def trim_heap(self) -> None:
         """glibc keeps the memory of freed tensors. Other allocators follow their own rules."""
         self._nbytes = 0
-        if _CAN_TRIM:
-            _libc.malloc_trim(ctypes.c_size_t(0))
+        if CAN_TRIM:
+            malloc_trim()
 
     def hold_down(self, coming: int = 0) -> None:
         """Trims only if `coming` more bytes would take the process past the most that it needed.
@@ -40,16 +40,21 @@ class _HighWater:
         A page that is handed back costs a fault when it is used again, and below that mark it
         would not lower the peak.
         """
-        if _CAN_TRIM and _resident_bytes() + coming > self._nbytes + _SLACK:
-            _libc.malloc_trim(ctypes.c_size_t(0))
-            self._nbytes = max(self._nbytes, _resident_bytes() + coming)
+        if CAN_TRIM and resident_bytes() + coming > self._nbytes + _SLACK:
+            malloc_trim()
+            self._nbytes = max(self._nbytes, resident_bytes() + coming)
 
 
 _high_water = _HighWater()
 trim_heap, hold_down = _high_water.trim_heap, _high_water.hold_down
 
 
-def _resident_bytes() -> int:
+def malloc_trim() -> None:
+    """Needs `CAN_TRIM`. Unlike `trim_heap`, it leaves the mark of `hold_down` where it is."""
+    _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def resident_bytes() -> int:
     descriptor = os.open(_STATUS, os.O_RDONLY)
     try:
         return int(os.read(descriptor, 128).split()[1]) * mmap.PAGESIZE

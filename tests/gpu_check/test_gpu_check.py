@@ -46,7 +46,7 @@ def test_all_stages_together_write_at_most_eight_files(tmp_path):
 
 def test_the_sanitizer_gets_every_kind_of_kernel(tmp_path):
     memcheck = stages.commands("sanitize", stages.Setting(tmp_path, "90"))[-1]
-    for kind in ("activation", "balanced", "codec", "muon", "step"):
+    for kind in ("activation", "balanced", "codec", "local", "muon", "step"):
         assert f"tests/ops/test_{kind}_kernels.py" in memcheck
 
 

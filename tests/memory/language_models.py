@@ -1,10 +1,7 @@
-"""Small language models of several families, and a count of the tensors that a step makes."""
-
-import itertools
+"""Small language models of several families, and batches for them."""
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 VOCABULARY = 1003
 _COMMON = {
@@ -53,15 +50,6 @@ def gradients(model):
         for name, param in model.named_parameters()
         if param.grad is not None
     }
-
-
-def allocations(work):
-    """The peak of what `work` allocates, and its largest allocation, in bytes."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(itertools.accumulate(sizes)), max(sizes)
 
 
 def saved_with_a_tokenizer(folder, text):

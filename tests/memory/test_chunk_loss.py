@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from scrimp import memory, optim
+from tests.memory.fit.helpers import allocations
 from tests.memory.language_models import (
     FAMILIES,
-    allocations,
     batch,
     gradients,
     language_model,

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from scrimp import memory
 from scrimp.autograd import linear_cross_entropy, tied_embedding
 from scrimp.memory._vocabulary import loss as loss_module
-from tests.memory.language_models import allocations
+from tests.memory.fit.helpers import allocations
 
 
 @pytest.fixture(params=["this torch", "torch 2.11"])

@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from scrimp._wrappers import wrappers_in
 from scrimp.distributed import LocalSteps, ShardedOptimizer
+from scrimp.distributed._local.inner import params_of as params_of
 from scrimp.optim import FusedOptimizer
 
 
@@ -30,10 +31,6 @@ def stepper(optimizer: Optimizer) -> Optimizer:
 
 def has_rank_files(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, ShardedOptimizer | LocalSteps)
-
-
-def params_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def is_ours(optimizer: Optimizer) -> bool:

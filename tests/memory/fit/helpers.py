@@ -28,13 +28,18 @@ class Case:
         return loss.detach()
 
 
-def profiled_peak(work):
+def allocations(work):
+    """The peak of what `work` allocates, and its largest allocation, in bytes."""
     gc.collect()  # Garbage that was freed during the work would lower the count.
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(sizes, initial=0)), max(sizes, default=0)
+
+
+def profiled_peak(work):
+    return allocations(work)[0]
 
 
 def plain_peak(case):

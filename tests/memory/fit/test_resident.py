@@ -8,10 +8,11 @@ import scrimp
 from bench.memory.peak import Baseline
 from bench.ranks import on_ranks
 from scrimp import memory
+from scrimp._pages import CAN_TRIM
 from scrimp.memory._profile import heap
 from tests.memory.fit import zoo
 
-pytestmark = pytest.mark.skipif(not heap.CAN_TRIM, reason="it needs glibc")
+pytestmark = pytest.mark.skipif(not CAN_TRIM, reason="it needs glibc")
 
 _MIB = 1 << 20
 
@@ -60,14 +61,15 @@ def test_a_step_far_below_its_budget_hands_nothing_back(monkeypatch):
     case, trims = zoo.chain(), []
     memory.fit(case.model, "64MiB")
     case.step()
-    monkeypatch.setattr(heap, "_trim", trims.append)
+    monkeypatch.setattr(heap, "malloc_trim", lambda: trims.append(0))
     case.step(), case.step()
     assert not trims or heap._statistics is None
 
 
 def test_without_statistics_only_a_trim_tells_what_is_in_use(monkeypatch):
     monkeypatch.setattr(heap, "_statistics", None)
-    monkeypatch.setattr(heap, "_trim", (trims := []).append)
+    trims = []
+    monkeypatch.setattr(heap, "malloc_trim", lambda: trims.append(0))
     old = heap.Heap()
     assert old.base(0, 0) > 0 and old.base(0, 0) > 0
     assert old.used_bytes() is None and len(trims) == 2

@@ -200,9 +200,9 @@ def save_full(rounds: Rounds, params: Sequence[Tensor]) -> Saved:
             }
             for name in flats.keys() & entry.state.keys():
                 array = entry.state[name]
-                is_small = name == "momentum"
+                is_momentum = name == "momentum"
                 flats[name].copy_(
-                    convert_flat(array, bits, 32, entry.size, True) if is_small else array
+                    convert_flat(array, bits, 32, entry.size, True) if is_momentum else array
                 )
             fragment.fold_owner_residual(entry, flats["residual"])
             if entry.state and not rounds.members.is_elastic:

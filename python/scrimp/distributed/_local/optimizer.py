@@ -29,6 +29,8 @@ from scrimp.distributed._recipe import DEFAULT, Recipe
 from scrimp.optim._checkpoint import StateDict, require_readable_version
 from scrimp.optim._rule import Group
 
+DEFAULT_FRAGMENTS = 8
+
 
 class LocalSteps(Optimizer):
     """Data-parallel training over a slow link, in place of DistributedDataParallel.
@@ -239,7 +241,7 @@ class LocalSteps(Optimizer):
         rounds, params, count = self._rounds, self._params, len(self._rounds.fragments)
         with refusing_damage():
             fresh = {
-                "format_version": 1,
+                "format_version": FORMAT_VERSION,
                 "manager": {},
                 "full": {"count": 0, "steps": 0, "params": {}},
             }
@@ -305,7 +307,11 @@ class LocalSteps(Optimizer):
 
 def _fragment_count(overlap: bool, fragments: int | None, params: list[Tensor]) -> int:
     if fragments is None:
-        return max(min(8, sum(param.requires_grad for param in params)), 1) if overlap else 1
+        return (
+            max(min(DEFAULT_FRAGMENTS, sum(param.requires_grad for param in params)), 1)
+            if overlap
+            else 1
+        )
     _checks.whole_numbers(1, fragments=fragments)
     if not overlap:
         raise ValueError(

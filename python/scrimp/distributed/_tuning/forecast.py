@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from numbers import Real
 
 from scrimp.distributed import _checks
+from scrimp.distributed._local.optimizer import DEFAULT_FRAGMENTS
 
 _RANKS = tuple(2**power for power in range(1, 11))
 # Less than this is within the forecast's own error.
 _WORTHWHILE = 1.2
 # The lengths of a round that are recommended, and the share of a step that its traffic may take.
 _ROUNDS, _SMALL_SHARE = (16, 30, 60, 125, 250, 500), 0.1
-_FRAGMENTS = 8
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,9 @@ class Forecast:
         # Each rank steps all the weights, and the outer step is about as much work again.
         kernels = self.exact.update + (whole.kernels + self.exact.update) / every
         # A fragment takes three messages in turn, which go to all the other ranks at once.
-        latency = 3 * (_FRAGMENTS if overlap else 1) * self.link.latency * (ranks > 1) / every
+        latency = (
+            3 * (DEFAULT_FRAGMENTS if overlap else 1) * self.link.latency * (ranks > 1) / every
+        )
         bandwidth = whole.bandwidth / every
         hidden = overlap * self.link.overlap * min(whole.compute + kernels, bandwidth + latency)
         return Prediction(whole.compute, kernels, costs.decode / every, bandwidth, latency, hidden)

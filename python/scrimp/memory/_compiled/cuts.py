@@ -49,7 +49,11 @@ def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def _tensors(value: object) -> list[Tensor]:
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def tensor_leaves(value: object) -> list[Tensor]:
     return [leaf for leaf in _torch_private.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -57,14 +61,14 @@ def _is_heavy(node: fx.Node) -> bool:
     if not node.op.startswith("call_"):
         return False
     if name_of(node) in _HEAVY_WITH_WEIGHT:
-        operands = _tensors(list(map(compiling.example, node.all_input_nodes)))
+        operands = tensor_leaves(list(map(compiling.example, node.all_input_nodes)))
         return any(t.dim() <= 2 or isinstance(t, torch.nn.Parameter) for t in operands)
     return isinstance(node.target, compiling.HigherOrderOp) or bool(_HEAVY.fullmatch(name_of(node)))
 
 
 def changed_storages(node: fx.Node) -> set[int]:
     """Those of its results that something in the graph writes to."""
-    tensors = _tensors(compiling.example(node))
+    tensors = tensor_leaves(compiling.example(node))
     plain = (t for t in tensors if t.layout is torch.strided and not t.is_inference())
     return {_private.storage_identity(t) for t in plain if _torch_private.version(t)}
 
@@ -133,7 +137,7 @@ def _allowed_ends(nodes: Sequence[fx.Node], last_reads: Sequence[int]) -> list[b
     last_writes: dict[int, int] = {}
     for place, node in enumerate(nodes):
         # An op that works in place returns its operand, or else nothing.
-        is_silent = not _tensors(compiling.example(node))
+        is_silent = not tensor_leaves(compiling.example(node))
         for source in node.all_input_nodes if is_silent else [node]:
             last_writes |= dict.fromkeys(changed_storages(source), place)
     allowed, joined_until, depth, is_kernel_set = [], -1, 0, False

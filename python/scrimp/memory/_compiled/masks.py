@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from scrimp._torch_private import compiling
+from scrimp.memory._compiled.cuts import is_random
 
 
 def split_off_masks(forward: fx.GraphModule) -> fx.GraphModule | None:
@@ -20,11 +21,10 @@ def split_off_masks(forward: fx.GraphModule) -> fx.GraphModule | None:
     free, drawn = set(sizes), list[fx.Node]()  # What reads no tensor, and is random besides.
     for node in graph.nodes:
         if node.op == "call_function" and free.issuperset(node.all_input_nodes):
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             sources = [source for source in node.all_input_nodes if source in drawn]
             if not any(map(_is_mask, sources)):
                 free.add(node)
-                drawn += [node] * bool(is_random or sources)
+                drawn += [node] * bool(is_random(node) or sources)
     masks = [node for node in drawn if not set(drawn).issuperset(node.users)]
     if not masks or not all(map(_is_mask, masks)):
         return None

@@ -12,6 +12,7 @@ from scrimp import _cuda, _torch_private
 from scrimp._torch_private import compiling
 from scrimp._torch_private import recording as _private
 from scrimp._torch_private.compiling import Boxed
+from scrimp.memory._compiled.cuts import is_random, tensor_leaves
 from scrimp.memory._profile.ops import COMPILED, traits_of
 
 _library = torch.library.Library(COMPILED, "DEF")
@@ -52,10 +53,8 @@ class PieceOp:
         calls = [node for node in graph.nodes if node.op == "call_function" and node not in copies]
         self._random_devices = {
             tensor.device
-            for node in calls
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            for tensor in _torch_private.tree_leaves(compiling.example(node))
-            if isinstance(tensor, Tensor)
+            for node in filter(is_random, calls)
+            for tensor in tensor_leaves(compiling.example(node))
         }
         self._is_replayable = all(map(_is_repeatable, calls)) and len(self._random_devices) < 2
 
@@ -123,8 +122,8 @@ def _is_repeatable(node: fx.Node) -> bool:
     op: Any = node.target
     if op.namespace == "prims":
         return True
-    traits, values = traits_of(op), _torch_private.tree_leaves(compiling.example(node))
-    is_on_gpu = any(isinstance(v, Tensor) and _cuda.is_gpu(v.device) for v in values)
+    traits, results = traits_of(op), tensor_leaves(compiling.example(node))
+    is_on_gpu = any(_cuda.is_gpu(tensor.device) for tensor in results)
     # Inductor's loops add with atomics on a CPU too.
     is_ordered = "convolution" in traits.name and not is_on_gpu
     return traits.is_replayable and (is_ordered or traits.is_repeatable_on_gpu(node.args))

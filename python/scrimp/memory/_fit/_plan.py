@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 from scrimp import _cuda, _torch_private
+from scrimp._pages import CAN_TRIM
 from scrimp._planner import Effort
 from scrimp._swap.port import Place
 from scrimp._torch_private import compiling
@@ -53,7 +54,7 @@ from scrimp.memory._planning.gradients import GradientHooks, waiting_bytes
 from scrimp.memory._planning.lending import Lender
 from scrimp.memory._planning.schedule import Context, Planner, Schedule, StartState
 from scrimp.memory._profile.costs import Costs, import_meta_kernels
-from scrimp.memory._profile.heap import CAN_TRIM, Heap
+from scrimp.memory._profile.heap import Heap
 from scrimp.memory._saved.transforms import expect_no_transforms
 
 # With this many times the peak to spare, not even the sizes of a step's saved tensors are checked.

@@ -110,9 +110,9 @@ class _Executor:
 
     def _serve(self, stage: int, running: int) -> None:
         """A stage that this backward skips may run in another, and keeps what that will need."""
+        is_wanted = running - stage <= _NEARBY_STAGES
         for handle in self._handles[stage]:
             index = handle.value
-            is_wanted = running - stage <= _NEARBY_STAGES
             if handle.storage is None and (is_wanted or not self._tape.maker(index).is_pure):
                 handle.lend(self._store.held.get(index))
                 self._served.append(weakref.ref(handle))

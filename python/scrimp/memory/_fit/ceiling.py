@@ -8,8 +8,8 @@ the process past its budget. No setting of the allocator is changed.
 
 from torch import Tensor
 
+from scrimp._pages import resident_bytes
 from scrimp.memory._planning.schedule import Context, Schedule
-from scrimp.memory._profile.heap import resident_bytes
 from scrimp.memory._saved.guards import Kept
 
 # How far past the budget the process may go, and the least that is worth a trim.

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from scrimp import _cuda
-from scrimp._pages import trim_heap
-from scrimp.memory._profile.heap import Heap, resident_bytes
+from scrimp._pages import resident_bytes, trim_heap
+from scrimp.memory._profile.heap import Heap
 
 _WORTH_A_TRIM = 1 << 20
 

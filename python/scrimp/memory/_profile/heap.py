@@ -1,9 +1,8 @@
-"""What the process has resident, and how much of that glibc would hand back."""
+"""How much of the process's resident memory glibc would hand back."""
 
 import ctypes
-import os
 
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+from scrimp._pages import malloc_trim, resident_bytes
 
 
 class _Statistics(ctypes.Structure):
@@ -18,24 +17,9 @@ class _Statistics(ctypes.Structure):
     )
 
 
-_libc = ctypes.CDLL(None)
-_trim = getattr(_libc, "malloc_trim", None)
-_statistics = getattr(_libc, "mallinfo2", None)  # Since glibc 2.33.
-if _trim is not None:
-    _trim.argtypes = [ctypes.c_size_t]
+_statistics = getattr(ctypes.CDLL(None), "mallinfo2", None)  # Since glibc 2.33.
 if _statistics is not None:
     _statistics.restype = _Statistics
-
-_STATUS = "/proc/self/statm"
-CAN_TRIM = _trim is not None and os.path.exists(_STATUS)
-
-
-def resident_bytes() -> int:
-    descriptor = os.open(_STATUS, os.O_RDONLY)
-    try:
-        return int(os.read(descriptor, 128).split()[1]) * _PAGE_BYTES
-    finally:
-        os.close(descriptor)
 
 
 class Heap:
@@ -61,8 +45,7 @@ class Heap:
 
     def trim(self) -> int:
         """Returns the bytes that are still resident."""
-        assert _trim is not None
-        _trim(0)
+        malloc_trim()
         resident = resident_bytes()
         self._outside = None if _statistics is None else resident - _allocated_bytes()
         return resident

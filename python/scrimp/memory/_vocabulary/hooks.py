@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from scrimp.memory._fit.models import unwrapped
 from scrimp.memory._vocabulary.logits import Call, StandIn, UnsupportedModel
 from scrimp.optim._shards import is_dtensor
 
@@ -55,10 +55,7 @@ class ChunkedLoss:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-        while isinstance(model, DistributedDataParallel):
-            model = model.module
+        model = unwrapped(model)
         self._name, heads = type(model).__name__, _heads_of(model)
         if (earlier := chunked_loss_of(model)) is not None:
             earlier.remove()
