@@ -94,6 +94,8 @@ def test_each_module_may_have_a_budget(build):
 
 @pytest.mark.parametrize("build", [*WITH_BACKWARD, multilevel])
 def test_each_module_may_be_compiled(build):
+    # Shapes that an earlier test compiled would make these dynamic.
+    torch.compiler.reset()
     model = build(wide)
     expected = trained(copy.deepcopy(model))
     parts = parts_of(model)

@@ -83,7 +83,8 @@ def _iterate(f: Product, z: Tensor, tolerance: float, iterations: int, strict: b
             return z.clone()
     message = (
         f"fixed_point did not converge in {iterations} iterations: the last moved z by {change:.2g}"
-        f", over {tolerance:.2g} of its norm of {size:.2g}. Raise max_iterations, or {_REMEDY}"
+        f", over {tolerance:.2g} of its norm of {size:.2g}. Raise max_iterations, or tolerance if "
+        f"f rounds coarsely, or {_REMEDY}"
     )
     if strict:
         raise ConvergenceError(f"{message}. With strict=False this is a warning")

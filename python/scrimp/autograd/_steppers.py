@@ -73,7 +73,23 @@ def _jacobian_product(image: Tensor, z: Tensor) -> Product:
     u = torch.zeros_like(image, requires_grad=True)
     # The term in z keeps the graph whole where f ignores its state.
     [back] = torch.autograd.grad(image + 0 * z, z, u, create_graph=True)
+    _require_twice_differentiable(back)
     return lambda v: torch.autograd.grad(back, u, v, retain_graph=True)[0]
+
+
+def _require_twice_differentiable(gradient: Tensor) -> None:
+    """`once_differentiable` cuts the graph at an error node, and J would lack all behind it."""
+    pending, seen = [gradient.grad_fn], set[object]()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        if node.name() == "torch::autograd::Error":
+            raise RuntimeError(
+                "an implicit method needs f's second derivatives, which SparseLinear, Linear4bit "
+                'and other once_differentiable functions lack; use an explicit method, as "rk4" is'
+            )
+        seen.add(node)
+        pending += (following for following, _ in node.next_functions)
 
 
 METHODS: dict[str, Method] = {

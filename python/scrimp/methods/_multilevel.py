@@ -36,6 +36,18 @@ class _Point(NamedTuple):
 _Evaluate = Callable[[int, Tensor], _Point]
 
 
+class _Differentiating(nn.Module):
+    """Runs the backward inside `functional_call` too, since `odeint` reads the weights again."""
+
+    def __init__(self, model: "Multilevel") -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, target: Any, level: int, leaf: Tensor) -> tuple[float, Tensor]:
+        loss = scalar(self.model.loss(self.model(x, level), target))
+        return loss.item(), torch.autograd.grad(loss, leaf)[0]
+
+
 class Multilevel(nn.Module):
     """A residual network, `x = x + step_size * block(x)` between two ends, and its own optimizer.
 
@@ -98,16 +110,15 @@ class Multilevel(nn.Module):
         is_stale = any(pair.shape[1] != len(weights) for pair in self._pairs[0])
         self._pairs = [[] if is_stale else [p.to(weights) for p in old] for old in self._pairs]
         generator = _generator(weights.device)
-        random_state = generator.get_state()
+        random_state, whole = generator.get_state(), _Differentiating(self)
 
         def evaluate(level: int, weights: Tensor) -> _Point:
             # Dropout has to draw the same masks each time, or losses could not be compared.
             generator.set_state(random_state)
             with torch.enable_grad():
                 leaf = weights.detach().requires_grad_()
-                output = functional_call(self, self._unflattened(params, leaf, level), (x, level))
-                loss = scalar(self.loss(output, target))
-                return _Point(weights, loss.item(), *torch.autograd.grad(loss, leaf))
+                own = {f"model.{k}": v for k, v in self._unflattened(params, leaf, level).items()}
+                return _Point(weights, *functional_call(whole, own, (x, target, level, leaf)))
 
         start = evaluate(0, weights)
         if not (math.isfinite(start.loss) and start.gradient.isfinite().all()):

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from scrimp import _layer_ops
 from scrimp._pages import hold_down
-from scrimp.nn._inputs import as_matrix
+from scrimp.nn._inputs import as_matrix, operands
 
 # Smaller tensors leave gaps that are not worth a look at the process's size.
 _SMALLEST_TRIMMED = 1 << 20
@@ -96,7 +96,7 @@ class Linear4bit(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Takes any leading dimensions. No sample's result depends on the others."""
         x, dtype = as_matrix(input, self.weight, self.in_features)
-        output: Tensor = _Product.apply(x, self.weight, self.bias, dtype, self.relu)  # type: ignore[no-untyped-call]
+        output: Tensor = _Product.apply(x, *operands(self.weight, self.bias), dtype, self.relu)  # type: ignore[no-untyped-call]
         return output.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

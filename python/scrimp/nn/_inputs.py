@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from scrimp._ops import FLOAT_TYPES
 
@@ -28,3 +29,10 @@ def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> tuple[Tensor, torc
         )
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else x.dtype
     return x.reshape(-1, in_features), dtype
+
+
+def operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """`odeint` may stand aliases in for them. Its mode sees a view, but no argument of `apply`."""
+    if torch.compiler.is_compiling() or not has_torch_function((weight,)):
+        return weight, bias
+    return weight.view_as(weight), None if bias is None else bias.view_as(bias)

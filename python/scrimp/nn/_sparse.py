@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from scrimp import _layer_ops
 from scrimp.nn import _carrying, _links
-from scrimp.nn._inputs import as_matrix
+from scrimp.nn._inputs import as_matrix, operands
 from scrimp.nn._links import Pattern
 
 _MOST = 2**31 - 1
@@ -122,7 +122,7 @@ class SparseLinear(nn.Module):
         """Takes any leading dimensions, as `torch.nn.Linear` does."""
         x, dtype = as_matrix(input, self.weight, self.in_features)
         links = [getattr(self, name) for name in Pattern._fields]
-        output: Tensor = _Product.apply(x, self.weight, self.bias, dtype, *links)  # type: ignore[no-untyped-call]
+        output: Tensor = _Product.apply(x, *operands(self.weight, self.bias), dtype, *links)  # type: ignore[no-untyped-call]
         return output.view(*input.shape[:-1], self.out_features)
 
     @torch.no_grad()
