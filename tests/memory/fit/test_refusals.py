@@ -74,8 +74,14 @@ def test_auto_sees_the_limit_of_a_container(tmp_path):
     assert min(budgets._free_in_cgroups(tmp_path / "membership", tmp_path)) == 650
 
 
-@pytest.mark.parametrize("name", ["chain", "u_net", "gpt2"])
+@pytest.mark.parametrize("name", ["chain", "u_net", "gpt2", "complex_numbers"])
 def test_the_lowest_peak_that_an_error_names_is_reachable_and_nearly_the_lowest(name):
+    def step():
+        """It holds the model's outputs through the backward, as the error assumes."""
+        outputs = []
+        with case.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            case.step()
+
     case = zoo.CASES[name]()
     case.step()
     memory.fit(case.model, "1KiB")
@@ -85,12 +91,12 @@ def test_the_lowest_peak_that_an_error_names_is_reachable_and_nearly_the_lowest(
         case.loss(case.model, 0)
     lowest = raised.value.lowest
     memory.fit(case.model, lowest)
-    case.step()
-    peak = profiled_peak(case.step)
+    step()
+    peak = profiled_peak(step)
     assert peak <= TOLERANCE * lowest
     memory.fit(case.model, int(0.85 * peak))
     with pytest.raises(memory.BudgetError):
-        case.step()
+        step()
 
 
 @pytest.mark.parametrize("budget", ["60%", "8MiB"])

@@ -358,7 +358,9 @@ class ProfilingBackward(Backward):
             self._rehearse(nodes, budget)
         budget = planner.problem(held).budget(self._limit)
         if not planner.lowest(hopeful, budget).fits:
-            raise refusal(planner, held, budget, self._limit)
+            # A storage can outlive the tensor that it was made for, as that of logits does.
+            alive = held.pinned | {buffer.value for buffer, _ in self._store.survivors()}
+            raise refusal(planner, held._replace(pinned=alive), budget, self._limit)
         _warn_if_over(self._forward_peak, budget)
 
     def _first_schedule(self, start: StartState, is_foreseen: bool, keeps_graph: bool) -> Schedule:
