@@ -35,6 +35,11 @@ class _ForgetfulFile(io.BufferedWriter):
         return count
 
 
+def forget_while_saving(mapping: mmap.mmap) -> None:
+    """Has `save_to_file` treat a shared mapping of a file as it does the snapshots."""
+    _mappings.add(mapping)
+
+
 def save_to_file(value: Any, path: Path) -> None:
     """torch.save, which leaves no snapshot resident and no file half written."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.unfinished")
@@ -93,7 +98,7 @@ class _MappedFile:
         with self._explaining(capacity):
             self._file.truncate(capacity)
         self._mapping = mmap.mmap(self._file.fileno(), capacity)
-        _mappings.add(self._mapping)
+        forget_while_saving(self._mapping)
 
     def room(self, nbytes: int) -> tuple[Tensor, Callable[[int, int], None]]:
         """Bytes to fill, and what takes a stretch of them out of memory once it is filled."""

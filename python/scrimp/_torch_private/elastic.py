@@ -8,6 +8,11 @@ def process_group(manager: Any) -> Any:
     return manager._pg
 
 
+def transport(manager: Any) -> Any:
+    """What sends the state to a site that is behind."""
+    return manager._checkpoint_transport
+
+
 def site_size(manager: Any) -> int:
     return int(manager._group_world_size)
 

@@ -62,16 +62,18 @@ def attach(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None
                     optimizer.attach(wrapper)
 
 
-def flush(optimizers: Iterable[Optimizer]) -> None:
+def flush(optimizers: Iterable[Optimizer], *, goes_on: bool = False) -> None:
     """Applies the updates that double buffering has on their way, and ends a round of local steps.
 
-    That last is a collective, unless no step has been taken since the flush before.
+    That last is a collective, unless no step has been taken since the flush before. If
+    training `goes_on`, a later flush without that has to end it.
     """
     for optimizer in optimizers:
         is_in_round = isinstance(optimizer, LocalSteps) and optimizer._has_stepped
         if isinstance(optimizer, ShardedOptimizer) or is_in_round:
             with torch.inference_mode(False):
-                optimizer.flush()  # type: ignore[attr-defined]
+                ours: Any = optimizer
+                ours._pause() if is_in_round and goes_on else ours.flush()
 
 
 def flush_after_error(optimizers: Iterable[Optimizer]) -> None:

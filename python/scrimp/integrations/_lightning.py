@@ -28,9 +28,12 @@ class _Flushing(pl.Callback):
     """It stands first, since callbacks and the module hear of these events before a strategy."""
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        _glue.flush(map(_glue.unwrapped, trainer.optimizers))
+        _glue.flush(map(_glue.unwrapped, trainer.optimizers), goes_on=True)
 
-    on_validation_start = on_train_end = on_train_epoch_end
+    on_validation_start = on_train_epoch_end
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        _glue.flush(map(_glue.unwrapped, trainer.optimizers))
 
     def on_exception(self, trainer: pl.Trainer, *_: object) -> None:
         _glue.flush_after_error(map(_glue.unwrapped, trainer.optimizers))
@@ -214,7 +217,7 @@ class LightningStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The weights, after any update in flight has been applied. A checkpoint begins here."""
-        _glue.flush(self._inner)
+        _glue.flush(self._inner, goes_on=True)
         return super().lightning_module_state_dict()
 
     def on_train_end(self) -> None:

@@ -112,7 +112,9 @@ def read(
         ) from None
     if is_local and not isinstance(optimizer, LocalSteps):
         return {key: value for key, value in parts[0].items() if key != LOCAL_KEY}
-    if is_same or is_local:
+    if is_local and isinstance(optimizer, LocalSteps):
+        return optimizer._without_stale_rounds(parts[0])
+    if is_same:
         return parts[0]
     return (
         merge_lazily(parts) if optimizer and _glue.is_ours(optimizer) else merge_state_dicts(parts)

@@ -65,11 +65,11 @@ class _Callback(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if state.global_step >= state.max_steps:
-            self.on_epoch_end()
+            _glue.flush([self._trainer._inner_optimizer])
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Trainer also comes here when it stops early, and before it loads the best model.
-        _glue.flush([_glue.unwrapped(self._trainer.optimizer)])
+        _glue.flush([self._trainer._inner_optimizer], goes_on=not control.should_training_stop)
 
 
 class Trainer(transformers.Trainer):
@@ -200,17 +200,17 @@ class Trainer(transformers.Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As Trainer's, after any update in flight has been applied."""
-        _glue.flush([self._inner_optimizer])
+        _glue.flush([self._inner_optimizer], goes_on=self.is_in_train)
         return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As Trainer's, after any update in flight has been applied."""
-        _glue.flush([self._inner_optimizer])
+        _glue.flush([self._inner_optimizer], goes_on=self.is_in_train)
         return super().predict(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """As Trainer's, after any update in flight has been applied. A checkpoint begins here."""
-        _glue.flush([self._inner_optimizer])
+        _glue.flush([self._inner_optimizer], goes_on=self.is_in_train)
         super().save_model(*args, **kwargs)
 
     @property

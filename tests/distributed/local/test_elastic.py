@@ -14,9 +14,12 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import scrimp
+from scrimp._pages import may_be_mapped
 from scrimp.codecs import Exact
 from scrimp.distributed import LocalSteps, elastic_manager
 from scrimp.distributed._local.elastic import ElasticMembers
+from scrimp.distributed._local.store import Store
+from scrimp.distributed._local.transport import Transport
 from tests.distributed.local.helpers import (
     assert_all_equal,
     network,
@@ -185,6 +188,53 @@ def trained_alone(_):
     model, optimizer = start()
     train(model, optimizer, range(4))
     return optimizer.state_dict(), weights(model)
+
+
+class Wire:
+    """A process group that notes how many tensors were asked for before the first was awaited."""
+
+    def __init__(self):
+        self.sent, self.asked, self.asked_at_waits = {}, 0, []
+
+    def send(self, tensors, rank, tag):
+        self.sent[tag] = tensors[0].clone()
+        return mock.Mock()
+
+    def recv(self, tensors, rank, tag):
+        self.asked += 1
+
+        def wait(_):
+            self.asked_at_waits.append(self.asked)
+            tensors[0].copy_(self.sent[tag])
+
+        return mock.Mock(wait=wait)
+
+
+def through_the_transport(_, folder):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    torch.manual_seed(0)
+    whole = torch.randn(100_000)
+    state = {
+        "views": [whole[:7], whole[3:40:2], whole[:0], whole[5]],
+        "filter": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last).bfloat16(),
+        "other": (torch.randn(3, dtype=torch.complex64), torch.tensor([True, False]), 0.5, None),
+    }
+    shard = distribute_tensor(torch.randn(5, 3), init_device_mesh("cpu", (2,)), [Shard(0)])
+    transport = Transport(wire := Wire())
+    transport.store = Store(folder, torch.device("cpu"))
+    transport.send_checkpoint([1], 0, state | {"shard": shard}, None)
+    found = transport.recv_checkpoint(0, "", 0, None)
+    assert_equal(found.pop("shard").full_tensor(), shard.full_tensor())
+    assert_close(found, state, rtol=0, atol=0)
+    assert found["filter"].stride() == state["filter"].stride()
+    assert may_be_mapped(found["filter"])
+    assert sum(map(len, wire.sent.values())) < whole.nbytes / 10
+    assert wire.asked_at_waits == [1, 2, *[10] * 8]
+
+
+def test_healing_asks_for_all_tensors_at_once_and_takes_them_into_files(tmp_path):
+    on_ranks(through_the_transport, 2, tmp_path)
 
 
 def test_the_side_that_has_come_furthest_wins():

@@ -18,6 +18,8 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from scrimp._torch_private import elastic as _private
 from scrimp.distributed._comm.communicator import Communicator
 from scrimp.distributed._local.members import Members, RoundError
+from scrimp.distributed._local.store import Store
+from scrimp.distributed._local.transport import Transport
 
 _STATE_KEY = "scrimp.LocalSteps"
 
@@ -73,7 +75,6 @@ def elastic_manager(
     """
     try:
         from torchft import Manager, ProcessGroupGloo
-        from torchft.checkpointing.pg_transport import PGTransport
     except ImportError as error:
         raise ImportError(
             f'torchft does not import ({error}); install "scrimp[elastic]"'
@@ -91,7 +92,7 @@ def elastic_manager(
     settings = {
         "min_replica_size": min_sites,
         "lighthouse_addr": lighthouse if "://" in lighthouse else f"http://{lighthouse}",
-        "checkpoint_transport": PGTransport(group, patience, torch.device("cpu")),
+        "checkpoint_transport": Transport(group),
         "timeout": patience,
         "quorum_timeout": patience,
         "connect_timeout": patience,
@@ -146,7 +147,7 @@ class ElasticMembers(Members):
 
     is_elastic = True
 
-    def __init__(self, manager: Any, device: torch.device) -> None:
+    def __init__(self, manager: Any, store: Store) -> None:
         if _private.heals_in_background(manager):
             raise ValueError("build the torchft.Manager with use_async_quorum=False")
         self._manager, self._group = manager, _private.process_group(manager)
@@ -155,7 +156,9 @@ class ElasticMembers(Members):
                 f"the manager's process group is {self._group.getBackendName()}; give it a "
                 "torchft.ProcessGroupGloo, which serves GPUs too"
             )
-        self._quorum = _Quorum(self._group, device)
+        if store.directory and isinstance(transport := _private.transport(manager), Transport):
+            transport.store = store
+        self._quorum = _Quorum(self._group, store.device)
         super().__init__(self._quorum)
         self._has_quorum = self._is_ahead = False
 

@@ -30,6 +30,8 @@ from scrimp.optim._checkpoint import StateDict, require_readable_version
 from scrimp.optim._rule import Group
 
 DEFAULT_FRAGMENTS = 8
+# In the place of a checkpoint's rounds, this says that the live ones stay.
+_LIVE = object()
 
 
 class LocalSteps(Optimizer):
@@ -149,7 +151,7 @@ class LocalSteps(Optimizer):
             inner.warn_of_wrappers(everyone, params)
             members = Members(everyone)
         else:
-            members = ElasticMembers(manager, store.device)
+            members = ElasticMembers(manager, store)
         inner.warn_of_low_second_beta(self.param_groups)
         self._rounds = Rounds(members, site, settings, store, count)
         self._worker = Worker(optimizer, self._rounds, every, step_weight * site.comm.size, overlap)
@@ -306,6 +308,26 @@ class LocalSteps(Optimizer):
     def _params(self) -> list[Tensor]:
         return inner.params_of(self.inner)
 
+    def _pause(self) -> None:
+        """A trainer's flush in the middle of a run.
+
+        Under a manager a site that has returned is at an earlier step than the rest. Its flushes
+        would pair with their later ones, and its last would find them gone.
+        """
+        if self._rounds.members.is_elastic:
+            inner.flush(self.inner)
+            self._worker.settle()
+        else:
+            self.flush()
+
+    def _without_stale_rounds(self, saved: StateDict) -> StateDict:
+        """For a trainer that resumes. A site that was just healed would have to be healed again."""
+        was_healed = self._rounds.members.is_elastic and not self._worker.progress.steps
+        with refusing_damage():
+            require_readable_version(saved[KEY]["format_version"], FORMAT_VERSION)
+            is_stale = was_healed and saved[KEY]["own"]["progress"]["rounds"] < self.rounds
+        return saved | {KEY: _LIVE} if is_stale else saved
+
     def _saved(self, of_inner: StateDict, **parts: Any) -> StateDict:
         ours = {"format_version": FORMAT_VERSION, "manager": self._rounds.members.state_dict()}
         with self.register_state_dict_post_hook(lambda *_: of_inner | {KEY: ours | parts}, True):
@@ -313,6 +335,11 @@ class LocalSteps(Optimizer):
 
     def _load(self, saved: StateDict) -> None:
         rounds, params, count = self._rounds, self._params, len(self._rounds.fragments)
+        of_inner = {key: value for key, value in saved.items() if key != KEY}
+        if saved.get(KEY) is _LIVE:
+            self.inner.load_state_dict(of_inner)
+            self._worker.return_to_anchors()  # The trainer may have loaded the old weights.
+            return
         with refusing_damage():
             # A plain optimizer's state has no part of ours, and reads as an empty full state.
             fresh = {
@@ -330,7 +357,7 @@ class LocalSteps(Optimizer):
                 progress, change = checkpoint.read_own(rounds, ours["own"], ours["shared"], params)
                 changes.append(change)
             of_manager = dict(ours["manager"])
-        self.inner.load_state_dict({key: value for key, value in saved.items() if key != KEY})
+        self.inner.load_state_dict(of_inner)
         for change in changes:
             change()
         rounds.members.load_state_dict(of_manager, rounds.age)

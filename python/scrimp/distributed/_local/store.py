@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from scrimp._swap.port import PINNED, Place, as_place, require_usable, saves_memory
+from scrimp._swap.snapshot import forget_while_saving
 
 _ALIGNMENT = 64
 
@@ -36,6 +37,7 @@ class Store:
             # A full disk raises OSError now. Later it would kill the process.
             os.posix_fallocate(file.fileno(), 0, sum(rooms))
             self._mappings.add(mapping := mmap.mmap(file.fileno(), sum(rooms)))
+        forget_while_saving(mapping)
         starts = itertools.accumulate(rooms, initial=0)
         return [
             torch.frombuffer(mapping, dtype=dtype, count=n, offset=start)

@@ -84,6 +84,13 @@ class Worker:
         self._exchange_until(lambda outcome: not outcome.is_busy, False, "flush")
         self.progress.in_round = 0
 
+    def settle(self) -> None:
+        """Exchanges until the weights are the anchors. It waits for no other site's flush."""
+        self.finish()
+        if not self.progress.is_settled:
+            self._exchange_until(lambda _: self.progress.is_settled, True, "end the round")
+        self.progress.in_round = 0
+
     def finish(self) -> None:
         """Applies the exchange under way, if there is one."""
         if self.progress.in_flight is not None and (outcome := self._conclude()).has_failed:
@@ -148,7 +155,7 @@ class Worker:
             sent, self._inner_state = self._inner_state, None
             if sent is not None:
                 inner.load_from_a_peer(self._optimizer, sent)
-            self._return_to_anchors()
+            self.return_to_anchors()
         elif outcome.has_result:
             rounds.site.pass_on(params[number] for number in rounds.fragments[turn].numbers)
         if outcome.has_failed and not rounds.members.is_elastic:
@@ -167,7 +174,7 @@ class Worker:
         if not self._rounds.site.any(not math.isfinite(squares))[0]:
             self._resets_in_a_row = 0
             return
-        self._return_to_anchors()
+        self.return_to_anchors()
         inner.forget_state(self._optimizer)
         self.resets, self._resets_in_a_row = self.resets + 1, self._resets_in_a_row + 1
         message = (
@@ -178,7 +185,7 @@ class Worker:
             raise FloatingPointError(f"{message}. That has happened {_MOST_FAILURES} times running")
         warnings.warn(message, stacklevel=2)
 
-    def _return_to_anchors(self) -> None:
+    def return_to_anchors(self) -> None:
         rounds, params = self._rounds, self._params
         for fragment in rounds.fragments:
             fragment.return_to_anchors()
