@@ -355,6 +355,7 @@ def test_a_step_with_no_solution_says_so(f):
         ({"step_size": math.nan}, "step_size is nan"),
         ({"step_size": 1e-12}, "too many"),
         ({"checkpoints": 0}, "checkpoints is 0"),
+        ({"checkpoints": True}, "checkpoints is True"),
         ({"t": [0, 1, 1]}, "only rise or fall"),
         ({"t": []}, "only rise or fall"),
         ({"t": 1.0}, "only rise or fall"),

@@ -6,12 +6,6 @@ import torch
 from torch import Tensor
 
 
-def require_count(**values: object) -> None:
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} is {value!r}, but must be a whole number from 1 up")
-
-
 def require_number(most: float = math.inf, **values: object) -> None:
     for name, value in values.items():
         if not (isinstance(value, int | float) and 0 < value <= most and value < math.inf):

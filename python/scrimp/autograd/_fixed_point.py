@@ -11,6 +11,7 @@ from torch import Tensor
 from scrimp.autograd import _arguments
 from scrimp.autograd._implicit import ConvergenceError, Product, gmres, norm, solved
 from scrimp.autograd._replay import Replay
+from scrimp.distributed._checks import whole_numbers
 
 _GRADIENTS = "unroll", "neumann", "exact"
 _REMEDY = "make f contract, for example with smaller weights"
@@ -50,7 +51,7 @@ def fixed_point(
     if grad not in _GRADIENTS:
         raise ValueError(f"grad is {grad!r}; choose one of {_GRADIENTS}")
     _arguments.require_state("z0", z0)
-    _arguments.require_count(steps=steps, max_iterations=max_iterations)
+    whole_numbers(1, takes_bools=False, steps=steps, max_iterations=max_iterations)
     tolerance = _arguments.default_tolerance(z0) if tolerance is None else tolerance
     _arguments.require_number(1, damping=damping, tolerance=tolerance)
 

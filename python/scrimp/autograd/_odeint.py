@@ -22,6 +22,7 @@ from scrimp.autograd._closure import Found, Gradients, watched
 from scrimp.autograd._implicit import norm, refuse_second_derivatives
 from scrimp.autograd._replay import Replay
 from scrimp.autograd._steppers import METHODS, Field, Method, explicit_step, implicit_step
+from scrimp.distributed._checks import whole_numbers
 
 _DEFAULT_CHECKPOINTS, _MOST_STEPS = 16, 2**31 - 1
 
@@ -204,7 +205,7 @@ def odeint(
     """
     slots = _DEFAULT_CHECKPOINTS if checkpoints is None else checkpoints
     _arguments.require_state("y0", y0)
-    _arguments.require_count(checkpoints=slots)
+    whole_numbers(1, takes_bools=False, checkpoints=slots)
     _arguments.require_number(step_size=step_size)
     if method not in (names := [*METHODS, "theta"]):
         raise ValueError(f"method is {method!r}; choose one of {names}")

@@ -11,9 +11,10 @@ from scrimp._layout import memory_order, require_supported
 from scrimp.optim import _shards
 
 
-def whole_numbers(least: int, **values: int) -> None:
+def whole_numbers(least: int, *, takes_bools: bool = True, **values: int) -> None:
     for name, value in values.items():
-        if not isinstance(value, int) or value < least:
+        is_whole = isinstance(value, int) and (takes_bools or not isinstance(value, bool))
+        if not is_whole or value < least:
             raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} up")
 
 

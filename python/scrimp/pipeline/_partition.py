@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from scrimp import _partition
+from scrimp._table import aligned
 from scrimp._torch_private import tree_map_only
 from scrimp.codecs import Codec
 from scrimp.distributed import LinkSpeed, _checks
@@ -213,8 +214,7 @@ class Partition:
             ends = dict.fromkeys((self.layers[stage.start], self.layers[stage.stop - 1]))
             costs = f"{1e3 * stage.seconds:.1f}", size_text(stage.memory), size_text(stage.traffic)
             rows.append([str(index), str(stage.device), " to ".join(ends), *costs])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(rows, left=range(len(rows[0])))
         if self.left_out:
             lines.append(f"left out, since a step is no faster with them: devices {self.left_out}")
         step = f"{1e3 * self.step_seconds:.1f} ms for {self.microbatches} micro-batches"

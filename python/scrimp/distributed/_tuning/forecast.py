@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Real
 
+from scrimp._table import aligned
 from scrimp.distributed import _checks
 from scrimp.distributed._local.optimizer import DEFAULT_FRAGMENTS
 
@@ -275,8 +276,7 @@ class Forecast:
             doubled = self.predict(count, double_buffer=True, rows=rows).seconds
             times = _ms(exact), _ms(ours.seconds), f"{exact / ours.seconds:.2f}x", _ms(doubled)
             lines.append((str(count), *times, ours.limit))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+        return "\n".join(aligned(lines))
 
     def __str__(self) -> str:
         ranks, link, best = max(self.measured_ranks, 2), self.link, self.best_ranks

@@ -17,6 +17,7 @@ from scrimp._planner import (
     SWAPPED,
     Effort,
 )
+from scrimp._table import aligned
 from scrimp.memory._planning.budget import BudgetError, Limit, size_text
 from scrimp.memory._planning.schedule import Planner, Schedule, StartState
 from scrimp.memory._profile.trace import Trace
@@ -53,10 +54,6 @@ def table(schedule: Schedule, limit: Limit) -> str:
     lines = [["module", *(_COLUMNS[form] for form in forms)]]
     for name, sizes in rows.items():
         lines.append([name, *(size_text(sizes[form]) if sizes[form] else "-" for form in forms)])
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    text = [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
-    ]
 
     plain = sum(op.seconds for op in trace.ops) + sum(n.cost.seconds for n in trace.nodes if n.cost)
     unplanned = size_text(schedule.planner.problem(schedule.start).unplanned_peak())
@@ -64,7 +61,7 @@ def table(schedule: Schedule, limit: Limit) -> str:
     basis, sharded = _basis(trace, schedule.budget, limit), schedule.planner.context.units.reserve
     return "\n".join(
         [
-            *text,
+            *aligned(lines, left=[0]),
             "",
             *([f"the budget is {basis}"] if basis else []),
             *([f"FSDP's weights, gradients and buffers take {size_text(sharded)}"] * bool(sharded)),
@@ -148,7 +145,8 @@ def refusal(planner: Planner, start: StartState, budget: int, limit: Limit) -> B
             "gradient_checkpointing_disable() does in transformers. Or else raise the budget"
         )
     elif limit.share:
-        message += "Raise the share, pass bytes, or start with the largest batch"
+        share = min(100, math.ceil(100 * limit.share * lowest / max(1, budget)))
+        message += f'Raise the share to "{share}%", pass bytes, or start with the largest batch'
     else:
         message += "Raise the budget, or use a smaller batch"
     return BudgetError(message, budget, lowest)
