@@ -51,6 +51,11 @@ def standard_library() -> str:
     return "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
+def unindented_library() -> str:
+    """GPT-2 spends a token on each space of an indent, which would make the task mostly that."""
+    return " ".join(standard_library().split())
+
+
 def load_text(path: Path | None = None) -> Text:
     """The file, or else the source of Python's standard library."""
     text = standard_library() if path is None else _read_text(path)

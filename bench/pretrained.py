@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.data import standard_library
+from bench.data import unindented_library
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 _HELD_OUT = 24
@@ -38,8 +38,7 @@ class Passages:
         from transformers import AutoTokenizer
 
         self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        # GPT-2 spends a token on each space of an indent, which would make the task mostly that.
-        text, length = " ".join(standard_library().split()), 8 * TOKENS
+        text, length = unindented_library(), 8 * TOKENS
         texts = [text[i : i + length] for i in range(0, len(text) - length, length)]
         order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(seed))
         self._texts, self._device = [texts[number] for number in order.tolist()], device

@@ -1,6 +1,6 @@
 """The small transformer under Muon, with AdamW for its embeddings, head and vectors."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +11,8 @@ from torch.optim import Optimizer
 
 from bench.convergence import optimizers
 from bench.convergence.runs import Result, Settings, on_each_seed, result
-from bench.convergence.words import ADAMW, ROWS, STEPS
-from bench.data import load_text
-from bench.models import Transformer, warm_up_and_decay
-from bench.ranks import require_identical_replicas
+from bench.convergence.words import ADAMW, take_steps, validation_loss
+from bench.models import Transformer
 from scrimp.codecs import Balanced, Exact, Float8
 from scrimp.distributed import Recipe, ShardedOptimizer, compress
 from scrimp.optim import Muon, muon_groups
@@ -66,7 +64,6 @@ _COMPRESSED: dict[str, dict[str, Any]] = {
     "compress(ddp), 2 bits": {"codec": Recipe(Balanced(2), Balanced(2), Float8())},
     "compress(ddp), 4 bits": {"codec": Recipe(Balanced(4), Balanced(4), Float8())},
 }
-_text = cache(load_text)
 
 
 def on_four_ranks(settings: Settings) -> dict[str, list[Result]]:
@@ -75,7 +72,7 @@ def on_four_ranks(settings: Settings) -> dict[str, list[Result]]:
 
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
     torch.manual_seed(seed)
-    steps, net, losses = settings.steps or STEPS, Transformer().to(device), []
+    net = Transformer().to(device)
     model: nn.Module = net
     optimizer: Optimizer
     if name in _SHARDED:
@@ -87,18 +84,8 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     else:
         model, optimizer = DistributedDataParallel(net), Muon(muon_groups(net), **MUON)
         stats = compress(model, **_COMPRESSED[name]).stats
-    schedule, generator = warm_up_and_decay(optimizer, steps), torch.Generator().manual_seed(seed)
-    for _ in range(steps):
-        rows = _text().batch(ROWS, generator).chunk(dist.get_world_size())[dist.get_rank()]
-        optimizer.zero_grad()
-        loss = model(rows.to(device))
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-    require_identical_replicas(net)
+    losses = take_steps(model, optimizer, device, settings, seed)
     # The owners of whole matrices send slightly different amounts.
     sent = torch.tensor(stats()["bytes_sent"], device=device)
     dist.all_reduce(sent, dist.ReduceOp.MAX)
-    score = net.mean_loss(_text().validation) if dist.get_rank() == 0 else 0.0
-    return result(score, sent.item(), losses)
+    return result(validation_loss(net), sent.item(), losses)

@@ -46,7 +46,7 @@ def clipped(settings: Settings) -> dict[str, list[Result]]:
 
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
     torch.manual_seed(seed)
-    steps, ranks, net = settings.steps or STEPS, dist.get_world_size(), Transformer().to(device)
+    ranks, net = dist.get_world_size(), Transformer().to(device)
     model: nn.Module = net
     optimizer: torch.optim.Optimizer
     if name in _SHARDED:
@@ -67,26 +67,40 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
             def stats() -> dict[str, float]:
                 return {"bytes_sent": state.compression_stats()[2] * 4 * 2 * (ranks - 1) / ranks}
 
-    is_clipped, losses = name.endswith("clipped"), []
+    is_clipped = name.endswith("clipped")
     if is_clipped and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         bf16_products.install()
+    losses = take_steps(model, optimizer, device, settings, seed, in_bf16_halves=is_clipped)
+    return result(validation_loss(net), stats()["bytes_sent"], losses)
+
+
+def take_steps(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    device: torch.device,
+    settings: Settings,
+    seed: int,
+    *,
+    in_bf16_halves: bool = False,
+) -> list[float]:
+    """Trains on this rank's share of the seed's batches, and returns each step's loss."""
+    steps, losses = settings.steps or STEPS, []
     schedule, generator = warm_up_and_decay(optimizer, steps), torch.Generator().manual_seed(seed)
     for _ in range(steps):
-        parts = (
-            _text()
-            .batch(ROWS, generator)
-            .chunk(ranks)[dist.get_rank()]
-            .to(device)
-            .chunk(1 + is_clipped)
-        )
+        rows = _text().batch(ROWS, generator).chunk(dist.get_world_size())[dist.get_rank()]
+        parts = rows.to(device).chunk(1 + in_bf16_halves)
         optimizer.zero_grad()
         for part in parts:
-            with torch.autocast(device.type, torch.bfloat16, enabled=is_clipped):
+            with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16_halves):
                 loss = model(part)
             (loss / len(parts)).backward()
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
+    return losses
+
+
+def validation_loss(net: Transformer) -> float:
+    """Every rank must call it, and hold the same weights. Only the first computes the loss."""
     require_identical_replicas(net)
-    score = net.mean_loss(_text().validation) if dist.get_rank() == 0 else 0.0
-    return result(score, stats()["bytes_sent"], losses)
+    return net.mean_loss(_text().validation) if dist.get_rank() == 0 else 0.0

@@ -1,14 +1,13 @@
 """`memory.fit` on a compiled model, against torch's `activation_memory_budget` at the same peak."""
 
 import argparse
-import random
 import statistics
 from functools import partial
 
 import torch
 
 from bench.memory import models
-from bench.memory.contender import Contender, Make, Measured
+from bench.memory.contender import Contender, Make, in_turns
 from scrimp.bench.report import Row, positive
 
 _MODELS: dict[str, Make] = {
@@ -65,7 +64,7 @@ def _race(make: Make, device: torch.device, rival: str, ours: Contender, rounds:
         for name, budget in budgets.items():
             ours.rebuild("compiled-fit", budget)
             first = [ours.step() for _ in range(_FIRST_STEPS)]
-            own, other = _in_turns(ours, theirs, rounds)
+            own, other = in_turns([ours, theirs], [0] * rounds)
             ratios = [a.seconds / b.seconds for a, b in zip(own, other, strict=True)]
             cpu_ratios = [a.cpu_seconds / b.cpu_seconds for a, b in zip(own, other, strict=True)]
             rows.append(
@@ -80,11 +79,3 @@ def _race(make: Make, device: torch.device, rival: str, ours: Contender, rounds:
                 }
             )
     return rows
-
-
-def _in_turns(ours: Contender, theirs: Contender, rounds: int) -> list[list[Measured]]:
-    runs, order = {ours: list[Measured](), theirs: list[Measured]()}, random.Random(0)
-    for _ in range(rounds):
-        for contender in order.sample(list(runs), 2):
-            runs[contender].append(contender.step())
-    return list(runs.values())

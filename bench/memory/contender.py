@@ -7,8 +7,9 @@ can still take turns.
 import hashlib
 import itertools
 import multiprocessing
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -113,6 +114,15 @@ def _serve(pipe: Connection, *arguments: Any) -> None:
         except EOFError:
             return
         reply = getattr(server, method)(*given)
+
+
+def in_turns(contenders: Sequence[Contender], batches: Iterable[int]) -> list[list[Measured]]:
+    """Each one's steps. They take each batch in a new random order."""
+    runs, order = {contender: list[Measured]() for contender in contenders}, random.Random(0)
+    for number in batches:
+        for contender in order.sample(contenders, len(contenders)):
+            runs[contender].append(contender.step(number))
+    return list(runs.values())
 
 
 def tensor_peak(make: Make, device: torch.device, name: str) -> int:

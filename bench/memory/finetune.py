@@ -17,7 +17,7 @@ from subprocess import PIPE
 from typing import Any
 
 from bench import pretrained
-from bench.data import standard_library
+from bench.data import unindented_library
 from scrimp.bench.report import Row, positive, writable_file
 
 _FIRST_STEPS = 4
@@ -51,8 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> list[Row]:
     _download(arguments.finetune_model)
     with tempfile.NamedTemporaryFile("w") as text:
-        # GPT-2 spends a token on each space of an indent, which would make the task mostly that.
-        text.write(" ".join(standard_library().split())[: 1 << 20])
+        text.write(unindented_library()[: 1 << 20])
         text.flush()
         rows = [row for job in arguments.finetune_jobs for row in _race(job, text.name, arguments)]
     if arguments.finetune_plot:

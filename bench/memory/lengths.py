@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import random
 from functools import partial
 
 import torch
 
 from bench.memory import models
-from bench.memory.contender import Contender, Make, Measured
+from bench.memory.contender import Contender, Make, in_turns
 from scrimp.bench.report import Row, positive
 
 _MODELS = {"llama": models.varying_llama, "t5": models.varying_t5}
@@ -51,12 +50,10 @@ def _race(make: Make, device: torch.device, steps: int) -> list[Row]:
         budgets = {"plain": 0, "checkpoint": 0, "fit at their tensors' peak": trial.tensor_peak()}
     if device.type == "cpu":
         budgets["fit at their process's peak"] = int(rise / 1.1)
-    runs, order = {name: list[Measured]() for name in budgets}, random.Random(0)
     with contextlib.ExitStack() as stack:
-        rivals = {n: stack.enter_context(Contender(make, device, n, budgets[n])) for n in runs}
-        for number in range(1, 1 + _FIRST_STEPS + steps):
-            for name in order.sample(list(runs), len(runs)):
-                runs[name].append(rivals[name].step(number))
+        rivals = {n: stack.enter_context(Contender(make, device, n, budgets[n])) for n in budgets}
+        taken = in_turns(list(rivals.values()), range(1, 1 + _FIRST_STEPS + steps))
+        runs = dict(zip(rivals, taken, strict=True))
         if len({rivals[name].gradient_digest() for name in rivals if name != "checkpoint"}) > 1:
             raise AssertionError("fit changed the gradients")
 

@@ -17,7 +17,7 @@ from torch.nn.functional import avg_pool2d, cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.data import FASHION_MNIST, load_fashion_mnist
-from bench.methods.figures import spread
+from bench.figures import spread
 from bench.models import perceptron
 from scrimp.bench.report import Row
 from scrimp.methods import AuxNet, LiftedBregman, Multilevel

@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy, linear
 from torch.nn.utils.parametrizations import spectral_norm
 
 from bench.data import FASHION_MNIST, load_fashion_mnist
+from bench.figures import spread
 from bench.memory.peak import Baseline
-from bench.methods.figures import spread
 from scrimp.autograd import fixed_point
 from scrimp.bench.report import Row
 from scrimp.bench.timing import interleaved_times, seconds

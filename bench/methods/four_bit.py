@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from bench.convergence.words import ROWS
 from bench.data import CONTEXT, VOCABULARY
+from bench.figures import spread
 from bench.memory.peak import Baseline
-from bench.methods.figures import spread
 from bench.methods.sparse import accuracy, language_model, words
 from bench.models import perceptron
 from scrimp.bench.report import Row

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from bench.figures import spread
 from bench.memory.peak import Baseline
 from bench.methods.blocks import accuracy, fashion, learner
-from bench.methods.figures import spread
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row
 from scrimp.bench.timing import interleaved_times, seconds

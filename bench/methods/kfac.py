@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from bench.data import FASHION_MNIST, load_fashion_mnist
-from bench.methods.figures import spread
+from bench.figures import spread
 from bench.ranks import on_ranks, require_identical_replicas
 from scrimp.autograd import odeint
 from scrimp.bench.report import Row

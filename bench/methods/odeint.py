@@ -8,8 +8,8 @@ import torch
 import torchdiffeq
 from torch import Tensor, nn
 
+from bench.figures import spread
 from bench.memory.peak import Baseline
-from bench.methods.figures import spread
 from scrimp.autograd import odeint
 from scrimp.bench.report import Row
 from scrimp.bench.timing import seconds

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bench.convergence.words import ADAMW, ROWS
 from bench.data import Text, load_text
-from bench.methods.figures import spread
+from bench.figures import spread
 from bench.models import Transformer, warm_up_and_decay
 from bench.ranks import on_ranks, require_identical_replicas
 from scrimp.bench.report import Row

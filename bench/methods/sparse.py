@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from bench.convergence.words import ADAMW, ROWS
 from bench.data import FASHION_MNIST, load_fashion_mnist, load_text
+from bench.figures import spread
 from bench.memory.peak import Baseline
-from bench.methods.figures import spread
 from bench.models import Transformer, warm_up_and_decay
 from scrimp._ops import extension
 from scrimp.bench._figures import ratios

@@ -19,9 +19,10 @@ from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
 import scrimp
+from bench.figures import spread_columns
 from bench.memory.peak import Baseline
 from bench.models import Block
-from bench.pipeline.steps import feed, race, spread
+from bench.pipeline.steps import feed, race
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row
 from scrimp.codecs import Exact
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
             "stages' CPU ms": ", ".join(f"{1e3 * seconds:.0f}" for seconds, _ in stages),
             "stages' peaks, MiB": ", ".join(f"{peak / 2**20:.0f}" for _, peak in stages),
         }
-        rows.append({"suite": "budget", "run": name, **spread("ms", times, 1e3), **each})
+        rows.append({"suite": "budget", "run": name, **spread_columns("ms", times, 1e3), **each})
         return int(max(peak for _, peak in stages))
 
     measure("no checkpoints")

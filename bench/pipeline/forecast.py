@@ -11,8 +11,9 @@ from torch.nn.functional import cross_entropy
 
 import scrimp
 from bench import cluster, pretrained
+from bench.figures import spread_columns
 from bench.memory.models import resnet50
-from bench.pipeline.steps import feed, next_token_loss, race, spread
+from bench.pipeline.steps import feed, next_token_loss, race
 from scrimp.bench.report import Row
 
 _MODELS = (pretrained.DISTILGPT2, pretrained.SMOLLM2, "ResNet-50")
@@ -54,7 +55,7 @@ def _compare(name: str, device: torch.device, rate: str, rounds: int) -> Row:
     return {
         "suite": "forecast",
         "run": name,
-        **spread("ms", times, 1e3),
+        **spread_columns("ms", times, 1e3),
         "predicted ms": 1e3 * cuts.step_seconds,
         "error, %": 100 * (cuts.step_seconds / statistics.median(times) - 1),
     }

@@ -13,8 +13,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.functional import mse_loss
 
 from bench import cluster, slow_link
+from bench.figures import spread_columns
 from bench.models import Block
-from bench.pipeline.steps import feed, race, spread
+from bench.pipeline.steps import feed, race
 from scrimp.bench.report import Row
 from scrimp.codecs import Exact
 from scrimp.pipeline import Stage
@@ -51,7 +52,7 @@ def _race(device: torch.device, rounds: int) -> list[Row]:
         {
             "suite": "link",
             "run": name,
-            **spread("ms", own, 1e3),
+            **spread_columns("ms", own, 1e3),
             "x torch": stock / statistics.median(own),
             "MB a step, one way": carried[name] / 1e6,
         }

@@ -16,8 +16,9 @@ import scrimp
 from bench import pretrained
 from bench.convergence.words import ADAMW, ROWS, STEPS
 from bench.data import load_text
+from bench.figures import spread_columns
 from bench.models import Transformer, warm_up_and_decay
-from bench.pipeline.steps import feed, next_token_loss, spread
+from bench.pipeline.steps import feed, next_token_loss
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row
 from scrimp.codecs import Codec, Exact
@@ -87,7 +88,7 @@ def _small(device: torch.device, seeds: int, steps: int) -> list[Row]:
             "suite": "small",
             "run": name,
             "loss": statistics.mean(own),
-            **spread(
+            **spread_columns(
                 "% over exact", [a / b - 1 for a, b in zip(own, scores["Exact"], strict=True)], 100
             ),
             "fewer bytes": ratios[name],

@@ -3,7 +3,7 @@
 import argparse
 import random
 
-from bench.pipeline.steps import spread
+from bench.figures import spread_columns
 from scrimp._partition import Chain, Device, Layer, Machines, Wire
 from scrimp.bench.report import Row
 from scrimp.bench.timing import seconds
@@ -26,4 +26,6 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         wires = [[Wire(10 ** draw.uniform(-10, -7), 1e-3) for _ in devices] for _ in devices]
         machines = Machines(devices, wires)
         times.append(seconds(lambda: chain.partition(machines)[0], arguments.device))  # noqa: B023
-    return [{"suite": "search", "run": "1,000 layers on 16 devices", **spread("ms", times, 1e3)}]
+    return [
+        {"suite": "search", "run": "1,000 layers on 16 devices", **spread_columns("ms", times, 1e3)}
+    ]

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B
 from torch.nn.functional import mse_loss
 
-from bench.pipeline.steps import feed, race, spread
+from bench.figures import spread_columns
+from bench.pipeline.steps import feed, race
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row
 from scrimp.pipeline import Chimera, PipeDream2BW, PipeMare, Stage
@@ -61,5 +62,6 @@ def _race(device: torch.device, rounds: int) -> list[Row]:
         optimizer = torch.optim.SGD(own.submod.parameters(), lr=0.01)
         times[kind.__name__] = timed(kind(own, _MICROBATCHES, optimizer, mse_loss), [own])
     return [
-        {"suite": "sleeping", "run": n, **spread("units", t, 1 / _UNIT)} for n, t in times.items()
+        {"suite": "sleeping", "run": n, **spread_columns("units", t, 1 / _UNIT)}
+        for n, t in times.items()
     ]

@@ -1,6 +1,5 @@
 """What the suites share: feeding a schedule, and timing its steps."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,8 +33,3 @@ def race(
         return seconds(lambda: (step(), dist.barrier()), device)
 
     return interleaved_times(steps, rounds, timer)
-
-
-def spread(name: str, values: Sequence[float], unit: float = 1.0) -> dict[str, str | float]:
-    low, high = unit * min(values), unit * max(values)
-    return {name: unit * statistics.median(values), f"range of {name}": f"{low:.4g} to {high:.4g}"}
