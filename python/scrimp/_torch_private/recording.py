@@ -177,6 +177,11 @@ def gradient_metadata(node: Any) -> list[Any]:
     return list(node._input_metadata)
 
 
+def packed_by(node: Any) -> list[object]:
+    """What a custom node has saved, as the hooks packed it. Nothing for torch's own nodes."""
+    return [saved.data for saved in getattr(node, "_raw_saved_tensors", ()) if saved is not None]
+
+
 def start_counting_allocations() -> None:
     """On the CPU and in this thread. The profiler must not be running."""
     options = False, True, False, False, False

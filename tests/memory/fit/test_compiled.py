@@ -5,6 +5,7 @@ the C++ compiler. They then have the eager model's bits, which makes that the ju
 """
 
 import copy
+import itertools
 import pickle
 from functools import partial
 
@@ -18,7 +19,7 @@ from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 
 from scrimp import memory
-from scrimp._torch_private import compiling
+from scrimp._torch_private import compiling, recording
 from scrimp.memory._compiled.backend import Compilation
 from scrimp.memory._compiled.cuts import cut, name_of
 from scrimp.memory._compiled.layout import use_channels_last
@@ -125,6 +126,23 @@ def test_each_way_to_compile(prepare):
     # Neither another budget nor a step that measures itself has compiled anything again. The first
     # block has a graph of its own, since its input needs no gradient.
     assert counters["stats"]["unique_graphs"] == 1 + (prepare is each_block)
+
+
+def test_nothing_older_is_freed_while_a_backward_is_measured(monkeypatch):
+    # torch's allocator warns of that, but only the first time in a process.
+    lowest, stop = [], recording.stop_counting_allocations
+
+    def stop_and_look():
+        changes = stop()
+        lowest.append(min(itertools.accumulate(changes, initial=0)))
+        return changes
+
+    monkeypatch.setattr(recording, "stop_counting_allocations", stop_and_look)
+    torch.manual_seed(0)
+    case = case_of(quickly(Net()))
+    memory.fit(case.model, "50%")
+    case.step()
+    assert set(lowest) == {0}
 
 
 def test_generated_kernels_give_the_bits_of_any_budget():

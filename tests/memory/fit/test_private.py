@@ -37,6 +37,20 @@ def test_modes():
         assert (x[None] @ x[:, None]).dtype == torch.float32
 
 
+def test_what_a_custom_node_has_packed():
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, None)
+            return x.neg()
+
+    x, handle = torch.ones(2, requires_grad=True), object()
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: handle, lambda _: x):
+        custom, builtin = Saving.apply(x), x.sin()
+    assert handle in _private.packed_by(custom.grad_fn)
+    assert _private.packed_by(builtin.grad_fn) == []
+
+
 def test_the_grad_mode_is_set_without_a_context():
     with torch.enable_grad():
         _private.set_grad_enabled(False)

@@ -89,14 +89,20 @@ class Costs:
     ) -> None:
         """`prepare(stage)` makes the node's tensors first, so that no replay is measured."""
         meters: list[Meter] = []
+        # A compiled node lets go of what it saved before it returns. torch's allocator would print
+        # a warning if that were freed while the meter runs.
+        saved: list[object] = []
 
         def before(_: Gradients) -> None:
             prepare(traced.stage)
+            saved[:] = _private.packed_by(_private.running_node())
             meters[:] = [Meter(self.device)]
             meters[0].start()
 
         def after(given: Gradients, taken: Gradients) -> None:
-            self._note(traced, *meters.pop().stop(), given, taken)
+            seconds, rise = meters.pop().stop()
+            saved.clear()
+            self._note(traced, seconds, rise, given, taken)
 
         node.register_prehook(before)
         node.register_hook(after)
