@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 
 import pytest
 import torch
@@ -53,6 +54,20 @@ def test_a_share_of_a_checkpointed_peak_is_called_that(name):
     memory.fit(case.model, "2%")
     with pytest.raises(memory.BudgetError, match=r"2% of .*own checkpointing on.*turn .* off"):
         case.step()
+
+
+@pytest.mark.parametrize("name", ["chain", "u_net"])
+def test_a_refusal_names_a_share_that_can_be_met(name):
+    torch.manual_seed(0)
+    case = zoo.CASES[name]()
+    memory.fit(case.model, "2%")
+    with pytest.raises(memory.BudgetError) as refusal:
+        case.step()
+    share = int(re.search(r'Raise the share to "(\d+)%"', str(refusal.value))[1])
+    assert 2 < share < 100
+    memory.fit(case.model, f"{share}%")
+    for number in range(3):
+        case.step(number=number)
 
 
 def _wide():
