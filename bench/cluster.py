@@ -91,21 +91,26 @@ def _delay_line(stack: contextlib.ExitStack, switch: str, node: int, millisecond
     return bridge
 
 
+def environment(processes: int) -> dict[str, str]:
+    """For each of that many processes on these machines, which share their cores."""
+    threads = max(1, len(os.sched_getaffinity(0)) // processes)
+    variables = os.environ | slow_link.settings(DEVICE) | {"OMP_NUM_THREADS": str(threads)}
+    variables["PYTHONPATH"] = os.pathsep.join([str(_ROOT), *sys.path])
+    # The store warns of every address that has no host name.
+    variables.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    return variables
+
+
 def launch(names: Sequence[str], per_node: int, program: Sequence[str]) -> None:
     """Runs torchrun with `program` on each machine, until all have ended or one has failed."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", address(0)]
     torchrun += ["--nnodes", str(len(names)), "--nproc-per-node", str(per_node)]
-    # These machines share their cores.
-    threads = max(1, len(os.sched_getaffinity(0)) // (len(names) * per_node))
-    environment = os.environ | slow_link.settings(DEVICE) | {"OMP_NUM_THREADS": str(threads)}
-    environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT), *sys.path])
-    # The store warns of every address that has no host name.
-    environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    variables = environment(len(names) * per_node)
     with contextlib.ExitStack() as stack:
         running = []
         for node, name in enumerate(names):
             command = ["ip", "netns", "exec", name, *torchrun, "--node-rank", str(node), *program]
-            running.append(stack.enter_context(subprocess.Popen(command, env=environment)))
+            running.append(stack.enter_context(subprocess.Popen(command, env=variables)))
             stack.callback(running[-1].terminate)
         while (codes := {process.poll() for process in running}) != {0}:
             if codes - {0, None}:

@@ -20,6 +20,7 @@ SLOW = (
     "bench/test_commands.py::test_methods",
     "bench/test_commands.py::test_pipelines",
     "bench/test_finetune.py",
+    "bench/test_headline.py",
     "bench/test_local_steps.py",
     "distributed/test_nodes.py",
     "gpu_check/test_gpu_check.py::test_a_rehearsal",

@@ -4,18 +4,18 @@ import argparse
 import dataclasses
 import itertools
 import json
-import os
 import random
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from bench import cluster, pretrained, slow_link
+from bench import cluster, pretrained
 from bench.data import standard_library
 from bench.headline.job import ACCUMULATING, EXACT, RETURNING, SCRIMP, STOCK, Job
 from bench.local_steps import sites
@@ -32,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rate", default="50mbit", help="as tc writes it; default: %(default)s")
     parser.add_argument("--delay", type=int, default=100, help="each way, in ms")
     parser.add_argument("--model", default=pretrained.SMOLLM2)
-    parser.add_argument("--memory", default="1700MiB", help="of scrimp's process")
+    parser.add_argument("--memory", default="1780MiB", help="of scrimp's process")
     parser.add_argument("--rows", type=positive, default=2, help="in a site's batch")
     parser.add_argument("--every", type=positive, default=10, help="batches between exchanges")
     parser.add_argument("--rounds", type=positive, default=5, help="of that many batches")
-    parser.add_argument("--exchanges", type=positive, default=3, help="after which stock stops")
+    parser.add_argument("--exchanges", type=positive, default=5, help="after which stock stops")
     parser.add_argument("--plot", type=writable_file, metavar="FILE", help="loss against time")
     add_directory_argument(parser)
 
@@ -101,8 +101,7 @@ def _kill_and_return(job: Job, rate: str, delay: int) -> dict[str, Any]:
     with ExitStack() as stack:
         machines = stack.enter_context(cluster.machines(2, rate, delay))
         stack.enter_context(sites.lighthouse(machines[0], min_replicas=1, join_timeout_ms=60_000))
-        environment = os.environ | slow_link.settings(cluster.DEVICE) | {"OMP_NUM_THREADS": "1"}
-        environment |= {"RUST_LOG": "error", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        environment = cluster.environment(2) | {"RUST_LOG": "error"}
 
         def started(site: int, dies_at: int | None = None) -> "subprocess.Popen[bytes]":
             own = dataclasses.replace(job, site=site, dies_at=dies_at).to_json()
@@ -111,17 +110,20 @@ def _kill_and_return(job: Job, rate: str, delay: int) -> dict[str, Any]:
             stack.callback(process.kill)
             return process
 
-        survivor = started(0)
+        start, survivor = time.perf_counter(), started(0)
         if started(1, job.every + 1).wait() != -signal.SIGKILL:
             raise SystemExit("the second site failed before it was killed; its output is above")
         if started(1).wait() or survivor.wait():
             raise SystemExit("a site failed; its output is above")
     first, second = (job.records(site)[-1] for site in range(2))
+    seconds = time.perf_counter() - start
     if first["sites"] < 2:
         raise SystemExit("the run ended before the second site was back; raise --rounds")
     if first["final loss"] != second["final loss"]:
         raise AssertionError(f"the sites ended apart: {first} and {second}")
     return {
+        "peak, MiB": max(first["peak"], second["peak"]) / 2**20,
+        "seconds": seconds,
         "loss": first["final loss"],
         "rounds": first["rounds"],
         "sites at the end": first["sites"],

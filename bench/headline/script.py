@@ -55,11 +55,8 @@ def main(job: Job) -> None:
         "data_collator": _padded,
     }
     trainer: Any
-    if job.contender == RETURNING:
-        local = {"every": job.every, "manager": manager_for(job.site, _MANAGER_TIMEOUT_SECONDS)}
-        trainer = _ours(model, arguments, common, job, local)
-    elif job.contender == SCRIMP:
-        trainer = _ours(model, arguments, common, job, job.every)
+    if job.contender in (SCRIMP, RETURNING):
+        trainer = _ours(model, arguments, common, job)
     else:
         trainer = transformers.Trainer(model, arguments, **common)
         # Both sites have the same weights already, so stock is spared DDP's broadcast of them.
@@ -68,18 +65,21 @@ def main(job: Job) -> None:
     trainer.add_callback(_Watch(job, trainer, passages["validation"], is_tuned_stock))
     trainer.train(resume_from_checkpoint=any(output.glob("checkpoint-*")))
     if job.contender == RETURNING:
-        stats = trainer.optimizer.optimizer.stats()
+        stats = trainer.optimizer.optimizer.stats() | {"peak": process_peak(model.device)}
         job.record({"final loss": _loss(model, passages["validation"]), **stats})
     else:
         dist.barrier()
         dist.destroy_process_group()
 
 
-def _ours(model: Any, arguments: Any, common: dict[str, Any], job: Job, local: Any) -> Any:
+def _ours(model: Any, arguments: Any, common: dict[str, Any], job: Job) -> Any:
     """These are the two lines that differ from the stock script."""
     from scrimp.integrations import Trainer
 
+    local: dict[str, Any] = {"every": job.every, "outer_momentum": 0}
     options = {"state_bits": 8}
+    if job.contender == RETURNING:
+        local["manager"] = manager_for(job.site, _MANAGER_TIMEOUT_SECONDS)
     return Trainer(
         model, arguments, **common, local_steps=local, memory=job.memory, optimizer_options=options
     )

@@ -164,6 +164,23 @@ def limited(_, folder):
         integrations.Accelerator(cpu=True).prepare(LocalSteps(adamw(Model())))
 
 
+def evaluated(_, folder):
+    from tests.integrations.test_trainer_limit import history, trainer
+    from tests.memory.language_models import language_model
+
+    as_a_machine_of_its_own()
+    every_step = {"eval_strategy": "steps", "eval_steps": 1, "max_steps": 1}
+    trained = trainer(folder, language_model(), options={"local_steps": 2}, **every_step)
+    trained.eval_dataset = trained.train_dataset[::3]
+    trained.train()
+    [during] = [log["eval_loss"] for log in history(trained) if "eval_loss" in log]
+    assert during == trained.evaluate()["eval_loss"]
+
+
+def test_the_validation_loss_is_the_same_during_training_and_after_it(tmp_path):
+    on_ranks(evaluated, 2, tmp_path, fresh=True)
+
+
 def mixed(_, folder):
     as_a_machine_of_its_own()
     with pytest.raises(ValueError, match="rank 0 has every=3"):

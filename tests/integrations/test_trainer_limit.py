@@ -1,5 +1,7 @@
 """`Trainer(memory=)`, against the same Trainer without it."""
 
+import dataclasses
+import os
 from unittest import mock
 
 import pytest
@@ -9,11 +11,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from bench.memory.peak import status_bytes
 from scrimp import integrations, memory
+from scrimp._swap.port import is_in_memory
 from scrimp.integrations._largest_batch import largest_batch
 from scrimp.memory._job import decision
+from scrimp.memory._job.choice import Measure, Sizes, cheapest
 from tests.distributed.test_examples import example
+from tests.integrations.test_trainers import as_a_machine_of_its_own
 from tests.memory.language_models import batch, language_model, saved_with_a_tokenizer
 from tests.memory.test_limit import MIB, resident
+from tests.support.ranks import on_ranks
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:.*over its limit")
@@ -212,3 +218,42 @@ def test_the_example_learns_a_text(tmp_path, monkeypatch, lora, is_offloaded):
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     inputs = script.collate([torch.arange(1, 9)])
     assert_close(saved(**inputs).loss, trained.model(**inputs).loss)
+
+
+def test_gradients_that_end_with_the_step_share_the_memory_of_the_activations():
+    parts = {"base": 1000, "gradients": 500, "state": 0, "scratch": 0, "streaming": 0}
+    parts |= {"floor": 150, "unplanned": 800, "logits": 0, "plans": 0, "between": 450}
+    kept = Sizes(**{name: size * MIB for name, size in parts.items()})
+    spent = dataclasses.replace(kept, keeping=(550 * MIB, 800 * MIB))
+    assert cheapest(kept, {Measure.RECOMPUTATION, Measure.WEIGHTS}, 1700 * MIB) is None
+    assert cheapest(spent, {Measure.RECOMPUTATION, Measure.WEIGHTS}, 1700 * MIB) is not None
+
+
+def saving_local_steps(_, folder):
+    as_a_machine_of_its_own()
+    os.environ["WORLD_SIZE"] = "1"
+
+    def run(**options):
+        model = language_model(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+        arguments = {"save_strategy": "steps", "save_steps": 2}
+        each = trainer(folder, model, options={"local_steps": 2, **options}, **arguments)
+        each.train()
+        return each
+
+    ample = run(memory="100GiB")
+    sizes, expected = ample.job._sizes, digest(ample.model)
+    assert sizes.gradients <= sizes.keeping[0] < sizes.gradients + sizes.floor
+    limit = sizes.need({Measure.LOSS, Measure.RECOMPUTATION}) + 64 * MIB
+    del ample
+    resident()
+    limited = run(memory=limit)
+    # The rounds' arrays are four times the weights, and a save reads them all.
+    assert status_bytes("VmHWM") <= limit
+    assert "offloaded weights" not in limited.job.measures
+    assert_close(digest(limited.model), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_local_steps_keep_a_limit_while_they_exchange_and_save(tmp_path):
+    if is_in_memory(str(tmp_path)):
+        pytest.skip("it needs a disk")
+    on_ranks(saving_local_steps, 1, tmp_path, fresh=True)

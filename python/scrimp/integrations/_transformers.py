@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ class Trainer(transformers.Trainer):
     memory back during a sharded backward. It saves a transformers model with offloaded weights in
     shards of 64 MiB. It flushes the optimizer after each epoch, before it evaluates or saves, and
     however training stops, so callbacks see the flushed weights. Under `local_steps` it counts
-    tokens on each rank, whatever `average_tokens_across_devices` says.
+    training tokens on each rank, whatever `average_tokens_across_devices` says.
 
     `memory` chooses its measures as follows.
 
@@ -112,6 +112,8 @@ class Trainer(transformers.Trainer):
     plan: Plan | None = None
     job: Job | None = None
     _wrapped: LocalSteps | None = None
+    _counts_all_tokens = False
+    """What `average_tokens_across_devices` was, while `train` has it turned off."""
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class Trainer(transformers.Trainer):
         """As Trainer's. However it ends, it leaves no update in flight."""
         if self.job is not None:
             self.job.remove()  # This run may have another model, optimizer or batch size.
-        self._is_limited, counts_all_tokens = False, self.args.average_tokens_across_devices
+        self._is_limited, self._counts_all_tokens = False, self.args.average_tokens_across_devices
         try:
             # That count would cross the link in every step.
             self.args.average_tokens_across_devices &= self._local is None
@@ -165,7 +167,8 @@ class Trainer(transformers.Trainer):
             _glue.flush_after_error([self._inner_optimizer])
             raise
         finally:
-            self.args.average_tokens_across_devices = counts_all_tokens
+            self.args.average_tokens_across_devices = self._counts_all_tokens
+            self._counts_all_tokens = False
             if self._local is not None:
                 # Accelerate would otherwise leave the model without DDP in any later run.
                 vars(self.model).pop("_is_accelerate_prepared", None)
@@ -200,13 +203,13 @@ class Trainer(transformers.Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As Trainer's, after any update in flight has been applied."""
-        _glue.flush([self._inner_optimizer], goes_on=self.is_in_train)
-        return super().evaluate(*args, **kwargs)
+        with self._evaluating():
+            return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As Trainer's, after any update in flight has been applied."""
-        _glue.flush([self._inner_optimizer], goes_on=self.is_in_train)
-        return super().predict(*args, **kwargs)
+        with self._evaluating():
+            return super().predict(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """As Trainer's, after any update in flight has been applied. A checkpoint begins here."""
@@ -216,6 +219,16 @@ class Trainer(transformers.Trainer):
     @property
     def _inner_optimizer(self) -> Optimizer:
         return _glue.unwrapped(self.optimizer)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        _glue.flush([self._inner_optimizer], goes_on=self.is_in_train)
+        before = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = before or self._counts_all_tokens
+        try:
+            yield
+        finally:
+            self.args.average_tokens_across_devices = before
 
     def _plan_for_the_model(self) -> None:
         # With `model_init`, each run has a new one.
@@ -243,6 +256,7 @@ class Trainer(transformers.Trainer):
             loss,
             offload=self._offload or self._own_place(),
             not_in_backward=self._need_of_gradients(),
+            spends_gradients=self._other_use_of_gradients() is None,
         )
         self.plan, self._is_limited = self.job.plan, True
         if self.is_local_process_zero():
@@ -261,10 +275,14 @@ class Trainer(transformers.Trainer):
         args = self.args
         if args.max_grad_norm > 0:
             return f"max_grad_norm={args.max_grad_norm} needs every gradient before the first step"
-        if args.gradient_accumulation_steps > 1:
-            return f"gradients accumulate over {args.gradient_accumulation_steps} batches"
         if self.accelerator.scaler is not None:
             return "fp16's loss scale has to be checked first"
+        return self._other_use_of_gradients()
+
+    def _other_use_of_gradients(self) -> str | None:
+        """What needs them besides the optimizer's next step, if anything does."""
+        if (batches := self.args.gradient_accumulation_steps) > 1:
+            return f"gradients accumulate over {batches} batches"
         for callback, name in itertools.product(self.callback_handler.callbacks, _GRADIENT_HOOKS):
             if getattr(type(callback), name) is not getattr(transformers.TrainerCallback, name):
                 return f"{type(callback).__name__}.{name} may read the gradients"

@@ -292,3 +292,16 @@ def refusals(_):
 
 def test_refusals_and_warnings():
     on_ranks(refusals, 2)
+
+
+def stepped_bare(_):
+    model, optimizer = start()
+    with pytest.warns(UserWarning, match="stepped by itself"):
+        train(model, optimizer.inner, range(1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        train(model, optimizer, range(4))
+
+
+def test_a_loop_that_still_steps_the_inner_optimizer_is_warned():
+    on_ranks(stepped_bare, 1)

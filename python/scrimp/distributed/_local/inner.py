@@ -92,6 +92,14 @@ def warn_of_wrappers(peers: Communicator, params: Sequence[Tensor]) -> None:
             )
 
 
+def warn_of_bare_step(*_: object) -> None:
+    warnings.warn(
+        "this optimizer is inside a LocalSteps, but was stepped by itself, so the ranks exchange "
+        "nothing. Write `optimizer = LocalSteps(optimizer)`, and step that",
+        stacklevel=3,
+    )
+
+
 def steps_in_backward(groups: Sequence[Group]) -> bool:
     return any(group.get("step_in_backward") for group in groups)
 

@@ -160,6 +160,7 @@ class LocalSteps(Optimizer):
         they may be asked to save or evaluate on one rank alone."""
         self._admit(0)
         self._worker.join()
+        self._until_stepped = optimizer.register_step_pre_hook(inner.warn_of_bare_step)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -168,6 +169,7 @@ class LocalSteps(Optimizer):
         Args:
             closure: is passed to the inner optimizer, whose result is returned.
         """
+        self._until_stepped.remove()
         if not inner.steps_in_backward(self.param_groups):
             self._follow_loaded_weights()
         self._admit_unfrozen()

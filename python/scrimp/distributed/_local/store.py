@@ -1,5 +1,6 @@
 """Where the arrays of local steps lie: beside the weights, in host memory, or in mapped files."""
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -37,6 +38,9 @@ class Store:
             # A full disk raises OSError now. Later it would kill the process.
             os.posix_fallocate(file.fileno(), 0, sum(rooms))
             self._mappings.add(mapping := mmap.mmap(file.fileno(), sum(rooms)))
+        # Each round maps every page again. A kernel without huge pages refuses this advice.
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
         forget_while_saving(mapping)
         starts = itertools.accumulate(rooms, initial=0)
         return [

@@ -13,7 +13,7 @@ LEAST_BUDGET = 16 << 20
 """On a CPU, `fit` bounds the process no more tightly than this."""
 
 # Just above its floor a step recomputes most tensors many times, and offloading is faster.
-_CLEAR_OF_FLOOR = 1.2
+_CLEAR_OF_FLOOR = 0.2
 
 
 class Measure(Enum):
@@ -50,6 +50,8 @@ class Sizes:
     """What the plans for many shapes will come to hold."""
     between: int = 0
     """What an exchange takes between two steps, when the activations are gone."""
+    keeping: tuple[int, int] | None = None
+    """`floor` and `unplanned` with the gradients, if none outlasts the optimizer's step."""
 
     def fixed(self, measures: Collection[Measure]) -> int:
         """What is in use beside the step, but for the gradients."""
@@ -57,13 +59,16 @@ class Sizes:
         return self.base + optimizer + self.plans + HEADROOM
 
     def need(self, measures: Collection[Measure], *, is_last_resort: bool = False) -> int:
-        """Gradients that stay are counted in full beside the step, as accumulation has them."""
-        step = self.unplanned + (0 if Measure.LOSS in measures else self.logits)
-        if Measure.RECOMPUTATION in measures:
-            step = min(step, int(self.floor * (1 if is_last_resort else _CLEAR_OF_FLOOR)))
+        """Gradients that may accumulate count in full. Others take the activations' place."""
         gradients = 0 if Measure.BACKWARD in measures else self.gradients
-        rise = int(RISE * max(step + gradients, LEAST_BUDGET))
-        return self.fixed(measures) + max(rise, self.between + gradients)
+        floor, step = self.floor + gradients, self.unplanned + gradients
+        if gradients and self.keeping and not is_last_resort:
+            floor, step = self.keeping
+        step += 0 if Measure.LOSS in measures else self.logits
+        if Measure.RECOMPUTATION in measures:
+            step = min(step, floor + (0 if is_last_resort else int(_CLEAR_OF_FLOOR * self.floor)))
+        rise = int(RISE * max(step, LEAST_BUDGET))
+        return self.fixed(measures) + max(rise, self.between + (0 if self.keeping else gradients))
 
 
 def cheapest(sizes: Sizes, allowed: Collection[Measure], limit: int) -> list[Measure] | None:

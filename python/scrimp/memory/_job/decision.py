@@ -52,7 +52,9 @@ class Decision:
         loss: Callable[[], Tensor],
         place: str,
         obstacles: dict[Measure, str],
+        spends_gradients: bool,
     ) -> None:
+        self._spends_gradients = spends_gradients
         self._model, self._stepping, self._gauge = model, stepping, gauge
         self.limit, self.place = limit, place
         self.obstacles = obstacles | {m: why for m in Measure if (why := stepping.obstacle(m))}
@@ -123,8 +125,10 @@ class Decision:
         # With little room beside one gradient, a rehearsal would pass the limit before it failed.
         if has_last_resort and room < 1.5 * largest:
             return None
+        # While the weights can still be offloaded, a closer estimate may spare them that.
+        keeps = has_last_resort and self._spends_gradients
         try:
-            peaks = rehearse(self._model, loss, room, may_exceed=not has_last_resort)
+            peaks = rehearse(self._model, loss, room, may_exceed=not has_last_resort, keeps=keeps)
         except UnsupportedModel as error:
             if self.chunked is None:
                 raise
@@ -156,6 +160,7 @@ class Decision:
             logits=self.chunked.saved_bytes if self.chunked else 0,
             plans=0 if self._gauge.is_gpu else _PLAN_BYTES_PER_OP * peaks.ops,
             between=self._stepping.round_bytes,
+            keeping=peaks.keeping,
         )
 
     def _cheapest(self, sizes: Sizes, has_last_resort: bool) -> tuple[Sizes, list[Measure]] | None:
@@ -194,13 +199,17 @@ class Decision:
     def report(self) -> str:
         sizes, chosen = self.sizes, self.measures
         room = self.limit - sizes.fixed(chosen)
-        room -= 0 if Measure.BACKWARD in chosen else self._gradient_bytes
+        unplanned = sizes.unplanned
+        if Measure.BACKWARD not in chosen and sizes.keeping:
+            unplanned = sizes.keeping[1]
+        elif Measure.BACKWARD not in chosen:
+            room -= self._gradient_bytes
         room = int(room / RISE)
         state, place = size_text(sizes.state), "host memory" if self.place == "cpu" else self.place
         effects = {
             Measure.BACKWARD: "each gradient is freed as it comes",
             Measure.LOSS: f"saves about {size_text(sizes.logits)} of logits and their gradients",
-            Measure.RECOMPUTATION: f"a step of {size_text(sizes.unplanned)} has {size_text(room)}",
+            Measure.RECOMPUTATION: f"a step of {size_text(unplanned)} has {size_text(room)}",
             Measure.STATE: f"moves {state} to {place}",
             Measure.WEIGHTS: f"moves {size_text(self._weight_bytes)}, and gradients, to {place}",
         }

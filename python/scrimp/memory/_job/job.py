@@ -175,8 +175,13 @@ class Job:
         *,
         offload: Place | None,
         not_in_backward: str | None,
+        spends_gradients: bool = False,
     ) -> None:
-        """As `limit`. `not_in_backward` says why the loop rules that measure out, if it does."""
+        """As `limit`. `not_in_backward` says why the loop rules that measure out, if it does.
+
+        `spends_gradients` promises that `step()` follows each backward, and that nothing reads the
+        gradients afterwards.
+        """
         self.limit, model = parse_limit(memory), models.unwrapped(model)
         self._stepping = stepping = stepping_for(optimizer)
         _check(model, [param for param, _ in stepping.trained()], rehearsal)
@@ -191,12 +196,20 @@ class Job:
         guards.add(gauge)
         try:
             self._decision = Decision(
-                model, stepping, gauge, self.limit, rehearsal, place or "", obstacles
+                model,
+                stepping,
+                gauge,
+                self.limit,
+                rehearsal,
+                place or "",
+                obstacles,
+                spends_gradients,
             )
         except BaseException:
             guards.discard(gauge)
             raise
         chosen, self._sizes = self._decision.measures, self._decision.sizes
+        self._drops_gradients = bool(self._sizes.keeping and self._sizes.between)
         self.measures = tuple(measure.value for measure in chosen)
         if Measure.STATE in {*chosen} - self._decision.given:
             stepping.change(offload=place)
@@ -239,6 +252,7 @@ class Job:
     def _keep_gradients(self) -> None:
         """For when the loop that allowed stepping in the backward has ended."""
         self._stepping.restore("step_in_backward")
+        self._drops_gradients = False
 
     def _hook(self, model: nn.Module) -> list[RemovableHandle]:
         optimizer, room = self._stepping.optimizer, self._gauge.make_room
@@ -262,12 +276,15 @@ class Job:
         grain = self.limit // _GRAIN
         # If too little is left, the run goes on at its floor, and `_after_step` warns.
         least = self._sizes.floor + models.new_gradient_bytes(self._params, context.hooks)
+        least = min(least, self._sizes.keeping[0]) if self._sizes.keeping else least
         return max(int(left / RISE) // grain * grain, least)
 
     def _before_step(self, *_: object) -> None:
         self._gauge.make_room(self._unborn + self._scratch)
 
     def _after_step(self, *_: object) -> None:
+        if self._drops_gradients:
+            self._stepping.optimizer.zero_grad()  # A round of local steps may need their memory.
         if (peak := self._gauge.peak()) > self._allowed_peak:
             self._allowed_peak = 1 << 62
             warnings.warn(

@@ -14,6 +14,7 @@ from scrimp import _cuda
 from scrimp.memory._fit._plan import Plan
 from scrimp.memory._planning.budget import BudgetError
 from scrimp.memory._planning.gradients import GradientHooks
+from scrimp.memory._planning.schedule import StartState
 
 _TRIES = 4
 
@@ -24,6 +25,8 @@ class Peaks(NamedTuple):
     floor: int
     unplanned: int
     ops: int
+    keeping: tuple[int, int] | None
+    """The same two peaks of a step that keeps its new gradients, if they were asked for."""
 
 
 class _AllFreed(GradientHooks):
@@ -37,12 +40,12 @@ class _AllFreed(GradientHooks):
 
 
 def rehearse(
-    model: nn.Module, loss: Callable[[], Tensor], budget: int, *, may_exceed: bool
+    model: nn.Module, loss: Callable[[], Tensor], budget: int, *, may_exceed: bool, keeps: bool
 ) -> Peaks | None:
     """None if it needs more than `budget`, unless it `may_exceed` that."""
     for tries_left in reversed(range(_TRIES)):
         try:
-            return _run(model, loss, max(budget, 1))
+            return _run(model, loss, max(budget, 1), keeps)
         except BudgetError as error:
             if not may_exceed:
                 return None
@@ -52,7 +55,7 @@ def rehearse(
     raise AssertionError
 
 
-def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int) -> Peaks:
+def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int, keeps: bool) -> Peaks:
     with contextlib.ExitStack() as stack:
         stack.enter_context(unchanged_random_states(model))
         stack.enter_context(_unchanged_buffers(model))
@@ -78,10 +81,15 @@ def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int) -> Peaks:
         if plan._latest is None:
             raise ValueError("the rehearsal did not call the model; pass a function that does")
         entry = plan._latest[0]
-        start = entry.planner.start_state()
-        # A first step has no schedule to follow yet, so it needs a little more than the lowest.
-        floor = int(1.04 * entry.planner.lowest(start, 1).peak)
-        return Peaks(floor, entry.unplanned_peak(start), len(entry.planner.trace.ops))
+        freeing = entry.planner.start_state()
+        keeping = freeing._replace(new_gradients=tuple(entry.planner.lacking()))
+
+        def peaks(start: StartState) -> tuple[int, int]:
+            # A first step has no schedule to follow yet, so it needs a little more than the lowest.
+            return int(1.04 * entry.planner.lowest(start, 1).peak), entry.unplanned_peak(start)
+
+        ops = len(entry.planner.trace.ops)
+        return Peaks(*peaks(freeing), ops, peaks(keeping) if keeps else None)
 
 
 @contextlib.contextmanager
