@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
 from bench import slow_link
+from bench.figures import spread_columns
 from bench.models import PAPER_WIDTHS, perceptron
 from bench.ranks import on_ranks, require_identical_replicas
 from scrimp.bench.report import Row, positive
@@ -140,7 +141,7 @@ def _measure(
     return [
         {
             "contender": name,
-            "ms a step": time[name] * 1e3,
+            **spread_columns("ms a step", times[name], 1e3),
             "x no traffic": time[name] / time[_ALONE],
             "MB a step": None if name == _ALONE else sent[name] / 1e6,
             "x fewer than ddp": sent["ddp"] / sent[name]

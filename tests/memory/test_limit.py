@@ -135,6 +135,14 @@ def test_a_refusal_changes_nothing_and_its_least_limit_is_met(tmp_path):
     assert status_bytes("VmHWM") <= least
 
 
+def test_the_rehearsal_leaves_room_for_state_that_exists(tmp_path):
+    model, optimizer = start()
+    train(model, optimizer)
+    limit = resident() + 48 * MIB
+    limited(model, optimizer, limit, tmp_path, may_step_in_backward=True)
+    assert status_bytes("VmHWM") <= limit
+
+
 def test_state_that_exists_is_moved_and_removal_restores_the_options(tmp_path):
     model, optimizer = start()
     train(model, optimizer)

@@ -82,13 +82,17 @@ class Trainer(transformers.Trainer):
     memory back during a sharded backward. It saves a transformers model with offloaded weights in
     shards of 64 MiB. It flushes the optimizer after each epoch, before it evaluates or saves, and
     however training stops, so callbacks see the flushed weights. Under `local_steps` it counts
-    training tokens on each rank, whatever `average_tokens_across_devices` says.
+    training tokens on each rank, whatever `average_tokens_across_devices` says. Under a `manager`,
+    only the last flush waits for the other sites to flush. A site that resumes keeps the live run's
+    weights if they are newer than its checkpoint's, and takes the rest of its own steps.
 
     `memory` chooses its measures as follows.
 
     - It steps in the backward only if nothing needs the gradients. That takes `max_grad_norm=0`,
       and no accumulation, fp16, optimizer-step callback or `training_step` of your own. No
       `grad_norm` is then logged. In one process `step_in_backward` can also be an optimizer option.
+    - If only clipping or fp16 needs them, they share the activations' memory, and may be freed
+      before a round of local steps.
     - It rehearses a batch of the largest examples that it reads in ten seconds, or of the first
       1,024 of a stream from `datasets`. For other streams, or a collator that packs, override
       `largest_batch`.

@@ -53,7 +53,8 @@ def elastic_manager(
       may have committed, and the rest are treated as returning.
     - A new or returning site is sent the anchor, the outer momentum and a live site's inner state
       dict, uncompressed, while the others wait. It keeps its own inner state if its optimizer is of
-      another class, or if the sender has both `overlap` and `step_in_backward`.
+      another class, or if the sender has both `overlap` and `step_in_backward`. If the site's
+      `offload` is a directory, all this arrives in files there.
     - A site that is cut off trains on, and each of its exchanges waits for `timeout`. When it is
       back, it drops what it did alone. If the others have finished by then, it waits for the
       lighthouse's `min_replicas`, or goes on from its own anchor.

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,8 +128,12 @@ class Decision:
             return None
         # While the weights can still be offloaded, a closer estimate may spare them that.
         keeps = has_last_resort and self._spends_gradients
+        run = partial(rehearse, self._model, loss, keeps=keeps)
+        # State that exists stays in memory until the choice is made, so a smaller room comes first.
+        state = self._stepping.state_bytes()[1]
         try:
-            peaks = rehearse(self._model, loss, room, may_exceed=not has_last_resort, keeps=keeps)
+            peaks = run(room - state, may_exceed=False) if 0 < state < room else None
+            peaks = peaks or run(room, may_exceed=not has_last_resort)
         except UnsupportedModel as error:
             if self.chunked is None:
                 raise
