@@ -65,8 +65,9 @@ def attach(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None
 def flush(optimizers: Iterable[Optimizer], *, goes_on: bool = False) -> None:
     """Applies the updates that double buffering has on their way, and ends a round of local steps.
 
-    That last is a collective, unless no step has been taken since the flush before. If
-    training `goes_on`, a later flush without that has to end it.
+    That last is a collective, unless no step has been taken since the flush before. With
+    `goes_on`, a site under a manager does not wait for the other sites to flush, so the run's last
+    flush has to leave that out.
     """
     for optimizer in optimizers:
         is_in_round = isinstance(optimizer, LocalSteps) and optimizer._has_stepped

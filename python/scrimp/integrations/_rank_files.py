@@ -110,10 +110,10 @@ def read(
             f"the optimizer's state was saved by {saved_size} ranks, and this one needs "
             f"{', '.join(names)} ({error}). Copy what is missing from the machine that wrote it"
         ) from None
-    if is_local and not isinstance(optimizer, LocalSteps):
-        return {key: value for key, value in parts[0].items() if key != LOCAL_KEY}
     if is_local and isinstance(optimizer, LocalSteps):
         return optimizer._without_stale_rounds(parts[0])
+    if is_local:
+        return {key: value for key, value in parts[0].items() if key != LOCAL_KEY}
     if is_same:
         return parts[0]
     return (

@@ -324,10 +324,10 @@ class LocalSteps(Optimizer):
 
     def _without_stale_rounds(self, saved: StateDict) -> StateDict:
         """For a trainer that resumes. A site that was just healed would have to be healed again."""
-        was_healed = self._rounds.members.is_elastic and not self._worker.progress.steps
+        just_joined = self._rounds.members.is_elastic and not self._worker.progress.steps
         with refusing_damage():
             require_readable_version(saved[KEY]["format_version"], FORMAT_VERSION)
-            is_stale = was_healed and saved[KEY]["own"]["progress"]["rounds"] < self.rounds
+            is_stale = just_joined and saved[KEY]["own"]["progress"]["rounds"] < self.rounds
         return saved | {KEY: _LIVE} if is_stale else saved
 
     def _saved(self, of_inner: StateDict, **parts: Any) -> StateDict:
