@@ -2,6 +2,7 @@
 
 import time
 from unittest import mock
+from urllib.request import urlopen
 
 import pytest
 import torch.distributed as dist
@@ -61,33 +62,36 @@ def with_lightning(model, folder, option, steps):
     trainer.fit(Module(), loader, ckpt_path=next(folder.glob("*.ckpt"), None))
 
 
-def wait_for(file):
+def wait_for(condition):
     deadline = time.monotonic() + 60
-    while not file.exists():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def one_of_two_asks_for_a_quorum(address):
+    with urlopen(f"http://{address}/status") as page:
+        return b"[1/1 participants healthy][2 heartbeating]" in page.read()
 
 
 def one_site(_, train, folder, address, returns, overlap):
     def trained(model, address, steps):
         with site(address, f"site{returns}", timeout=60) as manager:
-            if returns and steps == STEPS:
-                time.sleep(0.5)  # The lighthouse waits for a site once it has had a heartbeat.
-                (folder / "back").touch()
             option = {"every": EVERY, "overlap": overlap, "manager": manager}
             train(model, folder / str(returns), option, steps)
 
     def let_the_other_return(model, _):
         if len(model.seen) == 3 * EVERY:
             (folder / "ahead").touch()
-            wait_for(folder / "back")
+            # A heartbeat is not enough, since the last quorum's sites get their next one at once.
+            wait_for(lambda: one_of_two_asks_for_a_quorum(address))
 
     assert dist.get_world_size() == 1
     model = Model()
     if returns:
         with lighthouse(1) as earlier:
             trained(Model(), earlier, EVERY)
-        wait_for(folder / "ahead")
+        wait_for((folder / "ahead").exists)
     else:
         model.register_forward_pre_hook(let_the_other_return)
     with mock.patch.object(Worker, "_heal", autospec=True, side_effect=Worker._heal) as heal:
