@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
 from bench import pretrained, slow_link
+from bench.figures import spread_columns
 from bench.memory.peak import process_peak
 from bench.models import warm_up_and_decay
 from bench.ranks import on_ranks, require_identical_replicas
@@ -102,7 +103,7 @@ def _race(device: torch.device, rows: int, budget: str, steps: int) -> list[dict
     return [
         {
             "contender": name,
-            "ms a step": 1e3 * time[name],
+            **spread_columns("ms a step", times[name][_UNTIMED_STEPS:], 1e3),
             "tokens/s": 2 * rows * pretrained.TOKENS / time[name],
             "x torch": time["torch"] / time[name],
             "MB a step": carried[name] / 1e6,

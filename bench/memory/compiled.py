@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from bench.figures import spread_columns
 from bench.memory import models
 from bench.memory.contender import Contender, Make, in_turns
 from scrimp.bench.report import Row, positive
@@ -74,7 +75,7 @@ def _race(make: Make, device: torch.device, rival: str, ours: Contender, rounds:
                     "process, MiB": max(each.peak for each in first + own) / 2**20,
                     "budget, MiB": budget / 2**20,
                     "ms": 1e3 * statistics.median(each.seconds for each in own),
-                    "x torch": statistics.median(ratios),
+                    **spread_columns("x torch", ratios),
                     "in CPU time": statistics.median(cpu_ratios),
                 }
             )

@@ -18,6 +18,8 @@ from typing import Any
 
 from bench import pretrained
 from bench.data import unindented_library
+from bench.figures import extremes
+from scrimp.bench._figures import ratios
 from scrimp.bench.report import Row, positive, writable_file
 
 _FIRST_STEPS = 4
@@ -135,6 +137,7 @@ def _row(job: str, name: str, own: Result, stock: Result) -> Row:
         "% of stock": 100 * own["peak"] / stock["peak"],
         "s a step": sum(later) / len(later),
         "x stock": ratio("seconds"),
+        "step by step": extremes(ratios(later, stock["seconds"][_FIRST_STEPS:])),
         "in CPU time": ratio("cpu"),
         "with the first steps": ratio("seconds", 0),
         "start, s": own["start"],

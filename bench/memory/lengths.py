@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 
+from bench.figures import extremes
 from bench.memory import models
 from bench.memory.contender import Contender, Make, in_turns
 from scrimp.bench.report import Row, positive
 
 _MODELS = {"llama": models.varying_llama, "t5": models.varying_t5}
-_FIRST_STEPS = 8
+_FIRST_STEPS, _STRETCH = 8, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,15 +58,20 @@ def _race(make: Make, device: torch.device, steps: int) -> list[Row]:
         if len({rivals[name].gradient_digest() for name in rivals if name != "checkpoint"}) > 1:
             raise AssertionError("fit changed the gradients")
 
-    def ratio(name: str, field: str, start: int = 0) -> float:
-        own, other = (sum(getattr(m, field) for m in runs[n][start:]) for n in (name, "checkpoint"))
+    def ratio(name: str, field: str, start: int = 0, stop: int | None = None) -> float:
+        parts = (runs[n][start:stop] for n in (name, "checkpoint"))
+        own, other = (sum(getattr(each, field) for each in part) for part in parts)
         return float(own / other)
 
+    starts = range(_FIRST_STEPS, _FIRST_STEPS + steps, _STRETCH)
     return [
         {
             "contender": name,
             "ms": 1e3 * sum(each.seconds for each in run[_FIRST_STEPS:]) / steps,
             "x checkpoint": ratio(name, "seconds", _FIRST_STEPS),
+            f"in {_STRETCH} steps": extremes(
+                [ratio(name, "seconds", start, start + _STRETCH) for start in starts]
+            ),
             "in CPU time": ratio(name, "cpu_seconds", _FIRST_STEPS),
             "with the first steps": ratio(name, "cpu_seconds"),
             "peak, MiB": max(each.peak for each in run) / 2**20,

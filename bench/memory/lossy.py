@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 import scrimp
 from bench.data import FASHION_MNIST, load_fashion_mnist
+from bench.figures import spread_columns
 from bench.memory.peak import Baseline, status_bytes
 from bench.models import convolutional, warm_up_and_decay
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
-from scrimp.bench.timing import interleaved_medians
+from scrimp.bench.timing import interleaved_times, seconds_a_call
 from scrimp.memory import compress_activations
 
 _BATCH = 128
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         memory = {each: on_ranks(_memory, 1, device, name, each, folder) for each in settings}
         model, batch = _MODELS[name]().to(device), (train[0][:_BATCH], train[1][:_BATCH])
         steps = {setting: partial(_step, model, batch, setting) for setting in settings}
-        times = interleaved_medians(steps, device, rounds=30)
+        times = interleaved_times(steps, 30, partial(seconds_a_call, device=device))
         for setting in settings:
             scores = [
                 _accuracy(_trained(name, setting, train, seed, arguments.lossy_steps), test)
@@ -88,7 +89,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
                     "times smaller": memory["exact"][0] / saved,
                     "resident, MB": resident / 1e6,
                     "peak, MB": peak / 1e6,
-                    "ms a step": 1e3 * times[setting],
+                    **spread_columns("ms a step", times[setting], 1e3),
                     "accuracy, %": statistics.mean(scores) if scores else None,
                     "deviation": statistics.stdev(scores) if len(scores) > 1 else None,
                 }

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench.figures import extremes
 from bench.memory.contender import Contender
 from bench.memory.models import Workload
 from scrimp.bench import swapping
@@ -58,6 +59,9 @@ def _steps(device: torch.device, directory: str, rounds: int) -> list[Row]:
             "peak, MiB": peaks[name] / 2**20,
             "% of plain": 100 * peaks[name] / peaks["plain"],
             "x plain": times[name] / times["plain"],
+            "round by round": extremes(
+                [a.seconds / b.seconds for a, b in zip(steps[name], steps["plain"], strict=True)]
+            ),
             "x plain, CPU": cpu[name] / cpu["plain"],
         }
         for name in contexts

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import scrimp
 from bench import pretrained
+from bench.figures import spread_columns
 from bench.memory.peak import forget_peak, process_peak
 from bench.ranks import on_ranks
 from scrimp.bench.report import Row, positive
@@ -91,7 +92,7 @@ def _train(device: torch.device, name: str, steps: int, folder: str) -> dict[str
         "contender": name,
         **dict(zip(peaks, highest.tolist(), strict=True)),
         "peak, MiB": float(highest.max()),
-        "ms a step": 1e3 * statistics.median(wall.tolist()),
+        **spread_columns("ms a step", wall.tolist(), 1e3),
         "CPU ms a step": 1e3 * statistics.median(cpu.tolist()),
         "training loss": training_loss,
     }
