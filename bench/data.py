@@ -73,8 +73,14 @@ def load_text(path: Path | None = None) -> Text:
     return Text(passages[~is_held_out].view(-1), passages[is_held_out].view(-1, CONTEXT + 1))
 
 
+def require_fashion_mnist(folder: Path) -> None:
+    if not any(folder.glob("*-ubyte.gz")):
+        raise SystemExit(f"no Fashion-MNIST in {folder}; install Debian's dataset-fashion-mnist")
+
+
 def load_fashion_mnist(folder: Path, part: str) -> tuple[Tensor, Tensor]:
     """Xiao, Rasul and Vollgraf's images as flat standardised rows, and their labels."""
+    require_fashion_mnist(folder)
 
     def read(name: str, header_bytes: int) -> Tensor:
         raw = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())

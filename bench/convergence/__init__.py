@@ -3,13 +3,13 @@
 import argparse
 import importlib.util
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench.convergence import batches, finetune, images, local, muon, optimizers, skewed, words
 from bench.convergence.runs import Result, Settings
-from bench.data import FASHION_MNIST
-from scrimp.bench.report import Row, positive
+from bench.data import FASHION_MNIST, require_fashion_mnist
+from scrimp.bench.report import Row, picture_file, positive
 
 _SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
     "mlp": images.mlp,
@@ -35,30 +35,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=positive, help="by default, each suite's own")
     parser.add_argument("--runs", nargs="+", default=[], help="by default, all of each suite")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="training loss against bytes")
+    parser.add_argument(
+        "--plot", type=picture_file, metavar="FILE", help="training loss against bytes"
+    )
 
 
 def _check_needs(arguments: argparse.Namespace) -> None:
-    has_images = any(arguments.fashion_mnist.glob("*-ubyte.gz"))
-    if {*_IMAGE_SUITES, "batch-size"} & set(arguments.suites) and not has_images:
-        raise SystemExit(
-            f"{arguments.fashion_mnist} holds no Fashion-MNIST; install Debian's "
-            "dataset-fashion-mnist, or name its folder with --fashion-mnist"
-        )
+    if {*_IMAGE_SUITES, "batch-size"} & set(arguments.suites):
+        require_fashion_mnist(arguments.fashion_mnist)
     for module, is_needed in (
         ("transformers", finetune.SUITES.keys() & arguments.suites),
         ("peft", "smollm2-lora" in arguments.suites),
-        ("matplotlib", arguments.plot),
     ):
         if is_needed and not importlib.util.find_spec(module):
             raise SystemExit(f"this run needs {module}; pip install it")
-    if arguments.plot and not arguments.plot.parent.is_dir():
-        raise SystemExit(f"cannot write {arguments.plot}; name a file in an existing folder")
     if arguments.plot and set(arguments.suites) <= _IN_ONE_PROCESS:
         raise SystemExit(f"{arguments.suites} send no bytes, so there is nothing to plot")
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
     _check_needs(arguments)
     settings = Settings(
         arguments.device,
@@ -67,13 +62,17 @@ def run(arguments: argparse.Namespace) -> list[Row]:
         arguments.fashion_mnist,
         tuple(arguments.runs),
     )
-    results = {suite: _SUITES[suite](settings) for suite in arguments.suites}
+    results = {}
+    for suite in dict.fromkeys(arguments.suites):
+        results[suite] = _SUITES[suite](settings)
+        yield from _rows(suite, results[suite])
     if arguments.plot:
         _plot(
             {suite: runs for suite, runs in results.items() if suite not in _IN_ONE_PROCESS},
             arguments.plot,
         )
-    return [row for suite, runs in results.items() for row in _rows(suite, runs)]
+    if unknown := set(arguments.runs).difference(*results.values()):
+        raise SystemExit(f"these suites have no runs {sorted(unknown)}; check their spelling")
 
 
 def _rows(suite: str, runs: dict[str, list[Result]]) -> list[Row]:

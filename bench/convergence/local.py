@@ -45,6 +45,6 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     net = Transformer().to(device)
     inside, options = _RUNS[name]
     optimizer = LocalSteps(inside(net), EVERY, **options)
-    losses = take_steps(net, optimizer, device, settings, seed)
+    losses = take_steps(net, optimizer, device, settings.steps, seed)
     optimizer.flush()
     return result(validation_loss(net), optimizer.stats()["bytes_sent"], losses)

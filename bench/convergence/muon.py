@@ -84,7 +84,7 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     else:
         model, optimizer = DistributedDataParallel(net), Muon(muon_groups(net), **MUON)
         stats = compress(model, **_COMPRESSED[name]).stats
-    losses = take_steps(model, optimizer, device, settings, seed)
+    losses = take_steps(model, optimizer, device, settings.steps, seed)
     # The owners of whole matrices send slightly different amounts.
     sent = torch.tensor(stats()["bytes_sent"], device=device)
     dist.all_reduce(sent, dist.ReduceOp.MAX)

@@ -70,7 +70,7 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     is_clipped = name.endswith("clipped")
     if is_clipped and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         bf16_products.install()
-    losses = take_steps(model, optimizer, device, settings, seed, in_bf16_halves=is_clipped)
+    losses = take_steps(model, optimizer, device, settings.steps, seed, in_bf16_halves=is_clipped)
     return result(validation_loss(net), stats()["bytes_sent"], losses)
 
 
@@ -78,13 +78,13 @@ def take_steps(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     device: torch.device,
-    settings: Settings,
+    steps: int | None,
     seed: int,
     *,
     in_bf16_halves: bool = False,
 ) -> list[float]:
     """Trains on this rank's share of the seed's batches, and returns each step's loss."""
-    steps, losses = settings.steps or STEPS, []
+    steps, losses = steps or STEPS, []
     schedule, generator = warm_up_and_decay(optimizer, steps), torch.Generator().manual_seed(seed)
     for _ in range(steps):
         rows = _text().batch(ROWS, generator).chunk(dist.get_world_size())[dist.get_rank()]

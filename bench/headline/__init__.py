@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from bench import cluster, pretrained
 from bench.data import standard_library
 from bench.headline.job import ACCUMULATING, EXACT, RETURNING, SCRIMP, STOCK, Job
 from bench.local_steps import sites
-from scrimp.bench.report import Row, add_directory_argument, positive, writable_file
+from scrimp.bench.report import Row, add_directory_argument, picture_file, positive
 
 _CONTENDERS = (SCRIMP, STOCK, ACCUMULATING, EXACT, RETURNING)
 _SCRIPT = ("-m", "bench.headline.script")
@@ -37,32 +38,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--every", type=positive, default=10, help="batches between exchanges")
     parser.add_argument("--rounds", type=positive, default=5, help="of that many batches")
     parser.add_argument("--exchanges", type=positive, default=5, help="after which stock stops")
-    parser.add_argument("--plot", type=writable_file, metavar="FILE", help="loss against time")
+    parser.add_argument("--plot", type=picture_file, metavar="FILE", help="loss against time")
     add_directory_argument(parser)
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
     if min(arguments.rounds, arguments.exchanges) < 2:
         raise SystemExit("the first exchange is not timed, so ask for two or more")
     pretrained.download(arguments.model)
-    rows, curves = {}, {}
+    curves = {}
     with tempfile.TemporaryDirectory(dir=arguments.directory) as folder:
         Path(folder, "passages.json").write_text(json.dumps(_passages(arguments.model)))
         options = ("memory", "rows", "every", "rounds", "exchanges")
         settings = {name: getattr(arguments, name) for name in options}
-        for name in arguments.contenders:
+        for name in dict.fromkeys(arguments.contenders):
             job = Job(name, Path(folder), arguments.model, arguments.device.type, **settings)
             if name == RETURNING:
-                rows[name] = _kill_and_return(job, arguments.rate, arguments.delay)
+                yield {"contender": name, **_kill_and_return(job, arguments.rate, arguments.delay)}
                 continue
             link = (_FAST_RATE, 0) if name == EXACT else (arguments.rate, arguments.delay)
             with cluster.machines(2, *link) as machines:
                 cluster.launch(machines, 1, [*_SCRIPT, job.to_json()])
-            rows[name], curves[name] = _summary(job)
-            print(name, rows[name], curves[name], file=sys.stderr)
+            row, curves[name] = _summary(job)
+            print(name, row, curves[name], file=sys.stderr)
+            yield {"contender": name, **row}
     if arguments.plot:
         _plot(curves, arguments)
-    return [{"contender": name, **row} for name, row in rows.items()]
 
 
 def _passages(model: str) -> dict[str, list[list[int]]]:

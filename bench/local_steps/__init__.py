@@ -1,6 +1,7 @@
 """Local steps between machines that are network namespaces: speed on a far link, and faults."""
 
 import argparse
+from collections.abc import Iterator
 
 from bench.local_steps import far_link, faults
 from scrimp.bench.report import Row
@@ -14,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         suite.add_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
     if arguments.device.type != "cpu":
         raise SystemExit("these sites share one machine's cores; leave --device out")
-    return [row for suite in arguments.suites for row in _SUITES[suite].run(arguments)]
+    for name in arguments.suites:
+        yield from _SUITES[name].run(arguments)

@@ -1,6 +1,7 @@
 """Peak memory, by the operating system's count, and what saving it costs in time."""
 
 import argparse
+from collections.abc import Iterator
 
 from bench.memory import (
     budget,
@@ -37,5 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         suite.add_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
-    return [row for name in arguments.suites for row in _SUITES[name].run(arguments)]
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
+    for name in arguments.suites:
+        yield from _SUITES[name].run(arguments)

@@ -1,17 +1,17 @@
 """`memory.fit` against a plain step and checkpoints: peaks, times, and its own overheads."""
 
 import argparse
-import importlib.util
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
 from bench.memory import budget_limits, budget_plot, models
 from bench.memory.contender import Contender, Make, tensor_peak
 from bench.memory.drift import Timing, between_baselines
-from scrimp.bench.report import Row, positive, writable_file
+from scrimp.bench.report import Row, picture_file, positive
 
 _SHARES = (70, 50, 35, 25, 18, 13)
 _COMPARISONS: dict[str, tuple[Make, list[str]]] = {
@@ -54,30 +54,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget-cpu-time", action="store_true", help="in place of the clock's, on a busy machine"
     )
-    parser.add_argument("--budget-plot", type=writable_file, metavar="FILE", help="draws the curve")
+    parser.add_argument("--budget-plot", type=picture_file, metavar="FILE", help="draws the curve")
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
-    if arguments.budget_plot:
-        if "curve" not in arguments.budget_cases:
-            raise SystemExit("--budget-plot needs the case `curve`")
-        if not importlib.util.find_spec("matplotlib"):
-            raise SystemExit("--budget-plot needs matplotlib: pip install 'scrimp[plot]'")
-    rows: list[Row] = []
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
+    if arguments.budget_plot and "curve" not in arguments.budget_cases:
+        raise SystemExit("--budget-plot needs the case `curve`")
     for case in arguments.budget_cases:
         print(f"measuring {case}", file=sys.stderr)
         if case in _LIMITS:
-            rows += _LIMITS[case](arguments.device)
+            yield from _LIMITS[case](arguments.device)
             continue
         make, offered = _COMPARISONS[case]
         if unknown := set(names := arguments.budget_timed or offered) - set(offered):
             raise SystemExit(f"{case} has no {unknown}; choose among {offered}")
         outcomes = _compare(make, names, arguments)
-        rows += (_row(case, name, each, outcomes["plain"]) for name, each in outcomes.items())
+        yield from (_row(case, name, each, outcomes["plain"]) for name, each in outcomes.items())
         if case == "curve" and arguments.budget_plot:
             points = {name: (each.peak, each.timing.ratio) for name, each in outcomes.items()}
             budget_plot.draw(points, arguments.budget_plot)
-    return rows
 
 
 def _row(case: str, name: str, outcome: _Outcome, plain: _Outcome) -> Row:

@@ -20,7 +20,7 @@ from bench import pretrained
 from bench.data import unindented_library
 from bench.figures import extremes
 from scrimp.bench._figures import ratios
-from scrimp.bench.report import Row, positive, writable_file
+from scrimp.bench.report import Row, picture_file, positive
 
 _FIRST_STEPS = 4
 _SCRIPT = Path(__file__).with_name("finetune_run.py")
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--finetune-steps", type=positive, default=8, help=f"after the first {_FIRST_STEPS}"
     )
     parser.add_argument(
-        "--finetune-plot", type=writable_file, metavar="FILE", help="draws time against the limit"
+        "--finetune-plot", type=picture_file, metavar="FILE", help="draws time against the limit"
     )
 
 

@@ -64,8 +64,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> list[Row]:
     folder, device = arguments.fashion_mnist, arguments.device
-    if not any(folder.glob("*-ubyte.gz")):
-        raise SystemExit(f"no Fashion-MNIST in {folder}; install Debian's dataset-fashion-mnist")
     train, test = (_load(folder, part, device) for part in ("train", "t10k"))
     settings = ["exact", *arguments.lossy_settings]
     rows: list[Row] = []

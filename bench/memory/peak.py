@@ -1,24 +1,11 @@
 """Peak memory by Linux's count, or on a GPU by the CUDA allocator's."""
 
-import contextlib
 import ctypes
 import gc
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import torch
-
-
-@contextlib.contextmanager
-def returning_memory() -> Iterator[None]:
-    """Processes started here hand freed tensors back to Linux, so that reuse cannot hide a peak.
-
-    That slows allocation, so times are taken in other processes.
-    """
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
-        yield
 
 
 def status_bytes(field: str) -> int:

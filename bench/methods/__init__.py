@@ -6,6 +6,7 @@ Each suite is a module of this package with `run(arguments) -> list[Row]`. It re
 
 import argparse
 import importlib
+from collections.abc import Iterator
 
 from scrimp.bench.report import Row, positive
 
@@ -20,8 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
     if arguments.device.type != "cpu":
         raise SystemExit("these benchmarks run on the CPU; leave --device out")
     suites = [importlib.import_module(f"{__name__}.{name}") for name in arguments.suites]
-    return [row for suite in suites for row in suite.run(arguments)]
+    for suite in suites:
+        yield from suite.run(arguments)

@@ -3,13 +3,12 @@
 import argparse
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.convergence.words import ADAMW, ROWS
+from bench.convergence.words import ADAMW, take_steps
 from bench.data import Text, load_text
 from bench.figures import spread
-from bench.models import Transformer, warm_up_and_decay
+from bench.models import Transformer
 from bench.ranks import on_ranks, require_identical_replicas
 from scrimp.bench.report import Row
 from scrimp.codecs import Exact
@@ -27,12 +26,7 @@ def _train(text: Text, codec: LowRank | Exact, seed: int, quick: bool) -> tuple[
     model = DistributedDataParallel(net)
     exchange = compress(model, codec)
     optimizer = torch.optim.AdamW(net.parameters(), **ADAMW, fused=True)
-    schedule, generator = warm_up_and_decay(optimizer, steps), torch.Generator().manual_seed(seed)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(text.batch(ROWS, generator).chunk(_RANKS)[dist.get_rank()]).backward()
-        optimizer.step()
-        schedule.step()
+    take_steps(model, optimizer, net.words.device, steps, seed)
     require_identical_replicas(net)
     loss = net.mean_loss(text.validation[:8] if quick else text.validation[::4])
     return loss, exchange.stats()["bytes_sent"]

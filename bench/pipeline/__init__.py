@@ -1,6 +1,7 @@
 """Pipelines: the partitioner's search and forecast, the codec's cost, and the schedules."""
 
 import argparse
+from collections.abc import Iterator
 
 from bench.pipeline import budget, forecast, link, loss, search, sleeping
 from scrimp.bench.report import Row, positive
@@ -23,5 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rate", default="100mbit", help="of the link; default: %(default)s")
 
 
-def run(arguments: argparse.Namespace) -> list[Row]:
-    return [row for name in arguments.suites for row in _SUITES[name](arguments)]
+def run(arguments: argparse.Namespace) -> Iterator[Row]:
+    for name in arguments.suites:
+        yield from _SUITES[name](arguments)

@@ -1,5 +1,6 @@
 """The commands run and report. What they measure is never judged here."""
 
+import argparse
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import torch
 
 from bench.data import FASHION_MNIST, load_text
 from scrimp import _C
+from scrimp.bench.report import publish
 from tests.support.backends import ROOT, missing
 
 
@@ -44,6 +46,37 @@ def test_convergence(tmp_path):
     assert min(exact["accuracy, %"], default["accuracy, %"]) > 40
     assert exact["MB sent by a rank"] > 20 * default["MB sent by a rank"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_interrupted_run_keeps_what_it_has_measured(tmp_path, capsys):
+    def rows():
+        yield {"contender": "first", "ms": 1.5}
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        publish(rows(), argparse.Namespace(device=torch.device("cpu"), json=tmp_path / "rows"))
+    document = json.loads((tmp_path / "rows").read_text())
+    assert document["results"] == [{"contender": "first", "ms": 1.5}] and not document["complete"]
+    assert "first" in capsys.readouterr().out
+
+
+def test_a_misspelt_run_is_named_after_the_others_are_published():
+    options = "--suites", "optimizers", "--seeds", 1, "--steps", 1, "--runs", "8-bit state", "4bit"
+    finished = python("bench", "convergence", *options)
+    assert finished.returncode == 1 and "no runs ['4bit']" in finished.stderr
+    assert "8-bit state" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    "command", ["headline --plot", "convergence --plot", "memory --finetune-plot"]
+)
+def test_a_picture_that_cannot_be_drawn_is_refused_before_any_work(command, monkeypatch, capsys):
+    from bench.__main__ import main
+
+    monkeypatch.setattr(sys, "argv", ["bench", *command.split(), "loss.txt"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "end its name in .png" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace needs root")

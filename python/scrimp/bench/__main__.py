@@ -6,7 +6,6 @@ of a large in-place add, and "% of copy" compares their speed with that of a lar
 """
 
 import argparse
-import importlib.util
 import os
 import sys
 import traceback
@@ -23,8 +22,8 @@ from scrimp.bench.report import (
     Row,
     add_common_arguments,
     add_directory_argument,
+    picture_file,
     positive,
-    writable_file,
 )
 from scrimp.bench.workload import DEFAULT_SIZE
 
@@ -66,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
             **_COPY_SIZES
         ),
     )
-    parser.add_argument("--plot", type=writable_file, metavar="FILE", help="a .png, .svg or .pdf")
+    parser.add_argument("--plot", type=picture_file, metavar="FILE", help="a .png, .svg or .pdf")
     add_directory_argument(parser)
     add_common_arguments(parser)
     return parser
@@ -98,10 +97,6 @@ def _arguments() -> argparse.Namespace:
         )
     if arguments.threads > (cores := os.cpu_count() or 1):
         parser.error(f"--threads {arguments.threads} is beyond the {cores} cores; choose fewer")
-    if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(f"cannot draw {arguments.plot}; end its name in .png, .svg or .pdf")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib: pip install 'scrimp[plot]'")
     arguments.sizes = arguments.sizes or [DEFAULT_SIZE]
     arguments.copy_size = arguments.copy_size or _COPY_SIZES[device.type]
     arguments.instruction_set = arguments.instruction_set or extension.instruction_set()

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -58,6 +58,18 @@ def writable_file(text: str) -> Path:
     return path
 
 
+def picture_file(text: str) -> Path:
+    """An argument type for a file that matplotlib will be able to write."""
+    path = writable_file(text)
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise argparse.ArgumentTypeError("needs matplotlib: pip install 'scrimp[plot]'") from None
+    if path.suffix[1:].lower() not in {"", *FigureCanvasBase.get_supported_filetypes()}:
+        raise argparse.ArgumentTypeError(f"cannot draw {path}; end its name in .png, .svg or .pdf")
+    return path
+
+
 def machine(device: torch.device) -> dict[str, str | int]:
     info = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in info if line.startswith("model name")]
@@ -94,12 +106,28 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
-def publish(rows: Sequence[Row], arguments: argparse.Namespace) -> None:
-    """Prints the table, and writes the JSON if the arguments ask for it."""
+def publish(rows: Iterable[Row], arguments: argparse.Namespace) -> None:
+    """Prints the table, and writes the JSON if the arguments ask for it.
+
+    If the measuring fails or is interrupted, the rows that came before are still published.
+    """
+    found: list[Row] = []
+    try:
+        for row in rows:
+            found.append(row)
+    except BaseException:
+        if found:
+            _publish(found, arguments, is_complete=False)
+        raise
+    _publish(found, arguments, is_complete=True)
+
+
+def _publish(rows: Sequence[Row], arguments: argparse.Namespace, *, is_complete: bool) -> None:
     description = machine(arguments.device)
     print(heading(arguments.device), end="\n\n")
     print(table(rows))
     if arguments.json:
         settings = {key: value for key, value in vars(arguments).items() if key != "json"}
         document = {"machine": description, "settings": settings, "results": rows}
-        arguments.json.write_text(json.dumps(document, indent=1, default=str) + "\n")
+        text = json.dumps(document | {"complete": is_complete}, indent=1, default=str)
+        arguments.json.write_text(text + "\n")

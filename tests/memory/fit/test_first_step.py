@@ -3,7 +3,7 @@
 import torch
 
 from bench.memory import models
-from bench.memory.peak import peak_rise, returning_memory
+from bench.memory.peak import peak_rise
 from bench.ranks import on_ranks
 from scrimp import memory
 from tests.memory.fit import zoo
@@ -29,7 +29,8 @@ def _shares_of_budget(device):
     return shares
 
 
-def test_the_budget_holds_from_the_first_step():
-    with returning_memory():
-        shares = on_ranks(_shares_of_budget, 1, torch.device("cpu"))
+def test_the_budget_holds_from_the_first_step(monkeypatch):
+    # The new process hands freed tensors back to Linux, so that reuse cannot hide a peak.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    shares = on_ranks(_shares_of_budget, 1, torch.device("cpu"))
     assert all(0.7 < share <= TOLERANCE for share in shares.values()), shares
