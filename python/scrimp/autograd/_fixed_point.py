@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from scrimp._numbers import whole_numbers
 from scrimp.autograd import _arguments
 from scrimp.autograd._implicit import ConvergenceError, Product, gmres, norm, solved
 from scrimp.autograd._replay import Replay
-from scrimp.distributed._checks import whole_numbers
 
 _GRADIENTS = "unroll", "neumann", "exact"
 _REMEDY = "make f contract, for example with smaller weights"

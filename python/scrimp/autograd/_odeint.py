@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from scrimp._numbers import whole_numbers
 from scrimp._planner import binomial_checkpoints
 from scrimp._torch_private.recording import backward_keeps_graph
 from scrimp.autograd import _arguments
@@ -22,7 +23,6 @@ from scrimp.autograd._closure import Found, Gradients, watched
 from scrimp.autograd._implicit import norm, refuse_second_derivatives
 from scrimp.autograd._replay import Replay
 from scrimp.autograd._steppers import METHODS, Field, Method, explicit_step, implicit_step
-from scrimp.distributed._checks import whole_numbers
 
 _DEFAULT_CHECKPOINTS, _MOST_STEPS = 16, 2**31 - 1
 

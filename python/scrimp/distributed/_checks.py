@@ -1,6 +1,5 @@
 """Checks of arguments and parameters that more than one entry point makes."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,19 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scrimp._layout import memory_order, require_supported
 from scrimp.optim import _shards
-
-
-def whole_numbers(least: int, *, takes_bools: bool = True, **values: int) -> None:
-    for name, value in values.items():
-        is_whole = isinstance(value, int) and (takes_bools or not isinstance(value, bool))
-        if not is_whole or value < least:
-            raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} up")
-
-
-def positive(**values: float) -> None:
-    for name, value in values.items():
-        if not (isinstance(value, int | float) and 0 < value < math.inf):
-            raise ValueError(f"{name} is {value!r}, but must be a number above 0")
 
 
 def residual_dtype(dtype: torch.dtype, error_feedback: bool) -> torch.dtype | None:

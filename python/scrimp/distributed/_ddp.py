@@ -11,6 +11,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from scrimp import _torch_private
+from scrimp._numbers import whole_numbers
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks, _registry
 from scrimp.distributed._comm.communicator import Communicator
@@ -62,8 +63,8 @@ def compress(
     _checks.wrapper(ddp_model)
     comm = communicator_for(ddp_model.process_group, _reduced_parameters(ddp_model)[0].device)
     with comm.agreeing() as facts:
-        _checks.whole_numbers(1, bucket_size=bucket_size)
-        _checks.whole_numbers(0, warmup_steps=warmup_steps)
+        whole_numbers(1, bucket_size=bucket_size)
+        whole_numbers(0, warmup_steps=warmup_steps)
         carried = _checks.residual_dtype(residual_dtype, error_feedback)
         facts.append(f"codec {codec}, {warmup_steps=}, {bucket_size=} and residuals of {carried}")
         exchange = new_exchange(comm, codec, bucket_size, carried, warmup_steps, sends_early=True)

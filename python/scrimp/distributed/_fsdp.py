@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from scrimp import _ops, _torch_private
+from scrimp._numbers import whole_numbers
 from scrimp._pages import release_mapped, trim_heap
 from scrimp._swap.port import Place
 from scrimp._swap.snapshot import Keeper
@@ -76,7 +77,7 @@ def compress_fsdp(
     comm = ProcessGroupCommunicator(mesh.get_group(mesh.ndim - 1), device)
     scale = _loss_scale_reader(grad_scaler)
     with comm.agreeing() as facts:
-        _checks.whole_numbers(0, warmup_steps=warmup_steps)
+        whole_numbers(0, warmup_steps=warmup_steps)
         carried, recipe = _checks.residual_dtype(residual_dtype, error_feedback), as_recipe(codec)
         facts.append(f"codec {codec}, {warmup_steps=} and residuals of {carried}")
         made: dict[int, _Unit] = {}

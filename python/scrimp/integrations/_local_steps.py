@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from scrimp._numbers import whole_numbers
 from scrimp._swap.port import Place
-from scrimp.distributed import LocalSteps, ShardedOptimizer, _checks
+from scrimp.distributed import LocalSteps, ShardedOptimizer
 from scrimp.distributed._comm.communicator import agree
 from scrimp.distributed._comm.mesh import communicator_for
 from scrimp.integrations import _glue
@@ -44,9 +45,7 @@ class Choice:
                 "under a manager all of this run's ranks are one site; drop ranks_per_site"
             )
         self._ranks_per_site = self._options.pop("ranks_per_site", 1)
-        _checks.whole_numbers(
-            1, every=self._options.get("every", 1), ranks_per_site=self._ranks_per_site
-        )
+        whole_numbers(1, every=self._options.get("every", 1), ranks_per_site=self._ranks_per_site)
 
     @cached_property
     def site_group(self) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scrimp.distributed._checks import positive, whole_numbers
+from scrimp._numbers import positive, whole_numbers
 from scrimp.methods._checks import Loss, require_loss, require_unwrapped, scalar
 from scrimp.methods._graph import Graph
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from scrimp.distributed._checks import positive, whole_numbers
+from scrimp._numbers import positive, whole_numbers
 from scrimp.methods._checks import require_steppable
 
 _PROXIMAL = (

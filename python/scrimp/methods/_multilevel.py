@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from scrimp import _cuda
-from scrimp.distributed._checks import positive, whole_numbers
+from scrimp._numbers import positive, whole_numbers
 from scrimp.methods._checks import Loss, require_loss, require_steppable, scalar
 from scrimp.methods._trust_region import sr1_step
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from scrimp._layout import Staging, memory_order, ordered
+from scrimp._numbers import whole_numbers
 from scrimp._torch_private import pipelining as _private
 from scrimp.codecs import Codec, Exact
 from scrimp.distributed import _checks
@@ -59,7 +60,7 @@ class Chimera:
     ) -> None:
         if not isinstance(stages, Sequence) or len(stages) != 2:
             raise TypeError("Chimera takes a list of this rank's two stages, one of each pipeline")
-        _checks.whole_numbers(2, n_microbatches=n_microbatches)
+        whole_numbers(2, n_microbatches=n_microbatches)
         self._runners = [Runner(stage, loss_fn, 2 / n_microbatches) for stage in stages]
         self.stages, self._count = list(stages), n_microbatches
         down, up = stages

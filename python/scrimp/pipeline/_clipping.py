@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scrimp._numbers import positive
 from scrimp._torch_private import pipelining as _private
-from scrimp.distributed import _checks
 from scrimp.distributed._comm.mesh import communicator_for
 from scrimp.pipeline._chimera import Chimera
 from scrimp.pipeline._unflushed import Unflushed
@@ -19,7 +19,7 @@ def clip_grad_norm_(schedule: Any, max_norm: float) -> Tensor:
     Every rank of the pipeline calls it, between the schedule's `step` and the optimizer's. A tied
     weight counts once. An optimizer's own `max_grad_norm` would see only its own stage.
     """
-    _checks.positive(max_norm=max_norm)
+    positive(max_norm=max_norm)
     if isinstance(schedule, Unflushed):
         raise TypeError(
             f"under {type(schedule).__name__} the stages step at different times; give the "

@@ -7,7 +7,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from scrimp import _partition
-from scrimp.distributed import LinkSpeed, _checks
+from scrimp._numbers import positive, whole_numbers
+from scrimp.distributed import LinkSpeed
 from scrimp.memory._planning.budget import parse_budget
 
 UNLIMITED = 1 << 62
@@ -26,11 +27,11 @@ class Machines(NamedTuple):
 
     @staticmethod
     def of(count: int, speeds: Any, links: Any, memory: Any) -> "Machines":
-        _checks.whole_numbers(1, stages=count)
+        whole_numbers(1, stages=count)
         if count > _MOST_DEVICES:
             raise ValueError(f"stages is {count}; a pipeline can have {_MOST_DEVICES} at most")
         speeds = _each("speeds", 1.0 if speeds is None else speeds, count, "device")
-        _checks.positive(**{f"speeds[{index}]": speed for index, speed in enumerate(speeds)})
+        positive(**{f"speeds[{index}]": speed for index, speed in enumerate(speeds)})
         sizes = list(map(_size, _each("memory", memory, count, "device")))
         return Machines(speeds, sizes, _links(links, count))
 

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from scrimp import _partition
+from scrimp._numbers import positive
 from scrimp._table import aligned
 from scrimp._torch_private import tree_map_only
 from scrimp.codecs import Codec
-from scrimp.distributed import LinkSpeed, _checks
+from scrimp.distributed import LinkSpeed
 from scrimp.distributed._comm.mesh import communicator_for
 from scrimp.distributed._local.fragment import checksum
 from scrimp.memory._planning.budget import size_text
@@ -77,7 +78,7 @@ def partition(
     Timetable.one_f_one_b(stages, microbatches)  # It checks the counts before any work is done.
     codecs = codecs_for(codec)
     if optimizer_bytes != 0:
-        _checks.positive(optimizer_bytes=optimizer_bytes)
+        positive(optimizer_bytes=optimizer_bytes)
     if target is not None and loss_fn is None:
         raise ValueError("got a target but no loss_fn; pass both, or neither")
     _check_model(model)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
+from scrimp._numbers import whole_numbers
 from scrimp._torch_private import pipelining as _private
-from scrimp.distributed import _checks
 
 _MOST_ACTIONS = 1 << 20
 
@@ -154,7 +154,7 @@ def _alike(forward: float, backward: float) -> Callable[[Action], float]:
 
 
 def _check_sizes(stages: int, microbatches: int) -> None:
-    _checks.whole_numbers(1, stages=stages, microbatches=microbatches)
+    whole_numbers(1, stages=stages, microbatches=microbatches)
     if 2 * stages * microbatches > _MOST_ACTIONS:
         raise ValueError(
             f"{stages} stages and {microbatches} micro-batches make over {_MOST_ACTIONS} actions; "

@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from scrimp._layout import is_plain
+from scrimp._numbers import whole_numbers
 from scrimp._torch_private import pipelining as _private
 from scrimp._torch_private import recording
-from scrimp.distributed import ShardedOptimizer, _checks
+from scrimp.distributed import ShardedOptimizer
 from scrimp.memory._fit._plan import has_plan
 from scrimp.memory._saved.guards import Kept, View
 from scrimp.pipeline._link import failing_together
@@ -45,7 +46,7 @@ class Unflushed(ABC):
         loss_fn: LossFunction,
         lr_scheduler: LRScheduler | None,
     ) -> None:
-        _checks.whole_numbers(1, n_microbatches=n_microbatches)
+        whole_numbers(1, n_microbatches=n_microbatches)
         self._runner = Runner(stage, loss_fn, 1 / n_microbatches)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer is a {type(optimizer).__name__}; pass this stage's")
@@ -256,7 +257,7 @@ class PipeMare(Unflushed):
         annealing_steps: int = 1000,
     ) -> None:
         super().__init__(stage, n_microbatches, optimizer, loss_fn, lr_scheduler)
-        _checks.whole_numbers(1, annealing_steps=annealing_steps)
+        whole_numbers(1, annealing_steps=annealing_steps)
         self._annealing_steps, self._delay = annealing_steps, self._lag / n_microbatches
         self._kept = {
             name: torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scrimp import _cuda, _local_ops, _ops
 from scrimp._layout import Staging
+from scrimp._numbers import positive
 from scrimp._swap.tensor import is_offloaded
 from scrimp.codecs import Codec
 from scrimp.distributed import _checks
@@ -51,7 +52,7 @@ class Settings:
         anchor_dtype: torch.dtype,
         residual_dtype: torch.dtype,
     ) -> "Settings":
-        _checks.positive(outer_lr=rule.lr)
+        positive(outer_lr=rule.lr)
         _checks.residual_dtype(residual_dtype, error_feedback=True)
         if not (isinstance(rule.momentum, int | float) and 0 <= rule.momentum < 1):
             raise ValueError(f"outer_momentum is {rule.momentum!r}, but must be from 0 to under 1")

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from scrimp._local_ops import OuterRule
+from scrimp._numbers import positive, whole_numbers
 from scrimp._swap.port import Place
 from scrimp.codecs import Codec
-from scrimp.distributed import _checks
 from scrimp.distributed._checkpoint.spec import refusing_damage
 from scrimp.distributed._comm.communicator import agreeing
 from scrimp.distributed._comm.mesh import communicator_for
@@ -139,8 +139,8 @@ class LocalSteps(Optimizer):
                 raise ValueError(
                     "got both process_group and manager, which chooses the ranks itself"
                 )
-            _checks.whole_numbers(1, every=every)
-            _checks.positive(step_weight=step_weight)
+            whole_numbers(1, every=every)
+            positive(step_weight=step_weight)
             rule = OuterRule(outer_lr, outer_momentum, state_bits)
             settings = Settings.checked(codec, rule, anchor_dtype, residual_dtype)
             count, store = _fragment_count(overlap, fragments, params), Store(offload, device)
@@ -413,7 +413,7 @@ def _fragment_count(overlap: bool, fragments: int | None, params: list[Tensor]) 
     if fragments is None:
         trained = sum(param.requires_grad for param in params)
         return min(DEFAULT_FRAGMENTS, trained) if overlap and trained else 1
-    _checks.whole_numbers(1, fragments=fragments)
+    whole_numbers(1, fragments=fragments)
     if not overlap:
         raise ValueError(
             f"{fragments=} says how overlap=True divides the model; add that, or drop it"

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from scrimp._numbers import whole_numbers
 from scrimp._pages import trim_heap
 from scrimp._swap.port import Place
 from scrimp._swap.snapshot import Keeper, with_plain_tensors
@@ -170,10 +171,8 @@ class ShardedOptimizer(Optimizer):
         self._edits, self._timing = Edits(ranks), Blocking()
         with agreeing(ranks.comms, [], [f"{overlap=} and {double_buffer=}"]) as facts:
             check_timing(overlap, double_buffer, free_gradients, grad_scaler)
-            _checks.whole_numbers(
-                1, bucket_size=bucket_size, max_consecutive_skips=max_consecutive_skips
-            )
-            _checks.whole_numbers(0, warmup_steps=warmup_steps)
+            whole_numbers(1, bucket_size=bucket_size, max_consecutive_skips=max_consecutive_skips)
+            whole_numbers(0, warmup_steps=warmup_steps)
             carried = _checks.residual_dtype(residual_dtype, error_feedback)
             self._owner = owner = new_owner(optimizer_class, defaults)
             self._options = (

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from scrimp._numbers import whole_numbers
 from scrimp._torch_private import parallel as _private
 from scrimp._wrappers import live_modules, watch_wrappers, wrappers_in
-from scrimp.distributed import _checks
 from scrimp.distributed._comm.communicator import Communicator, NullCommunicator, agree
 from scrimp.distributed._comm.mesh import communicator_for
 from scrimp.distributed._exchange.table import local_part
@@ -108,8 +108,8 @@ class AutoBatchSize:
         options = f"{size=}, {largest=}, {growth=}, {most_growth=}, {multiple_of=}, {margin=}"
         with ExitStack() as on_failure:
             with self._comm.agreeing(f"{options}, {warmup_steps=} and {power=}"):
-                _checks.whole_numbers(1, size=size, multiple_of=multiple_of)
-                _checks.whole_numbers(size, largest=size if largest is None else largest)
+                whole_numbers(1, size=size, multiple_of=multiple_of)
+                whole_numbers(size, largest=size if largest is None else largest)
                 self._check_options()
                 self.scaling = LinearScaling(
                     optimizer, size, warmup_steps=warmup_steps, power=power

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Real
 
+from scrimp._numbers import whole_numbers
 from scrimp._table import aligned
-from scrimp.distributed import _checks
 from scrimp.distributed._local.optimizer import DEFAULT_FRAGMENTS
 
 _RANKS = tuple(2**power for power in range(1, 11))
@@ -162,7 +162,7 @@ class Forecast:
     compressed: StepCosts
 
     def __post_init__(self) -> None:
-        _checks.whole_numbers(1, batch_size=self.batch_size)
+        whole_numbers(1, batch_size=self.batch_size)
 
     def predict(
         self,
@@ -180,7 +180,7 @@ class Forecast:
             double_buffer: whether the traffic runs behind the next batch's compute.
             rows: the rows on each rank. By default the ranks share `batch_size`.
         """
-        _checks.whole_numbers(1, ranks=ranks, rows=1 if rows is None else rows)
+        whole_numbers(1, ranks=ranks, rows=1 if rows is None else rows)
         costs = self.compressed if compressed else self.exact
         rows = rows or -(-self.batch_size // ranks)
         compute = self.seconds_per_batch + rows * self.seconds_per_row
@@ -208,7 +208,7 @@ class Forecast:
             overlap: whether fragments travel while training goes on.
             rows: the rows on each rank. By default the ranks share `batch_size`.
         """
-        _checks.whole_numbers(1, every=every)
+        whole_numbers(1, every=every)
         costs, whole = self.compressed, self.predict(ranks, rows=rows)
         # Each rank steps all the weights, and the outer step is about as much work again.
         kernels = self.exact.update + (whole.kernels + self.exact.update) / every

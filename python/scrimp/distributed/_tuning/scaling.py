@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from scrimp.distributed import _checks
+from scrimp._numbers import whole_numbers
 from scrimp.optim._checkpoint import StateDict
 from scrimp.optim._rule import Group
 
@@ -25,8 +25,8 @@ class LinearScaling:
     def __init__(
         self, optimizer: Optimizer, base_size: int, *, warmup_steps: int = 10, power: float = 1.0
     ) -> None:
-        _checks.whole_numbers(1, base_size=base_size)
-        _checks.whole_numbers(0, warmup_steps=warmup_steps)
+        whole_numbers(1, base_size=base_size)
+        whole_numbers(0, warmup_steps=warmup_steps)
         if not (isinstance(power, int | float) and 0 <= power <= 1):
             raise ValueError(f"power is {power!r}, but must be from 0 to 1")
         for group in optimizer.param_groups:
@@ -50,7 +50,7 @@ class LinearScaling:
 
     def resize(self, size: int) -> None:
         """Says that batches have `size` rows from now on. A smaller one needs no warm-up."""
-        _checks.whole_numbers(1, size=size)
+        whole_numbers(1, size=size)
         if size != self.size:
             self._start, self._steps, self.size = self._factor_after(self._steps), 0, size
 

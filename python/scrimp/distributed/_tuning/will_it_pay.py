@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scrimp import optim
+from scrimp._numbers import whole_numbers
 from scrimp.codecs import Codec, Exact
 from scrimp.distributed import _checks
 from scrimp.distributed._comm.communicator import NullCommunicator
@@ -77,7 +78,7 @@ def will_it_pay(
                 "the forecast supposes an owner's work that divides evenly among any number of "
                 "ranks, which Muon's does not; pass AdamW, whose traffic is the same"
             )
-        _checks.whole_numbers(1, repeats=repeats, rows=len(batch))
+        whole_numbers(1, repeats=repeats, rows=len(batch))
         facts.append(f"{len(batch)} rows, {repeats=}, {link=} and codec {codec}")
         facts += _checks.describe_parameters(list(model.parameters()))
         snapshot = Snapshot(model, [])

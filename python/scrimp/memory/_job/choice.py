@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 RISE = 1.06
 """How far memory rises under `fit`, as a multiple of its budget."""
@@ -26,6 +27,13 @@ class Measure(Enum):
     WEIGHTS = "offloaded weights"
 
 
+class StepPeaks(NamedTuple):
+    floor: int
+    """The lowest peak that recomputation gives the step."""
+    unplanned: int
+    """The step's peak without recomputation."""
+
+
 @dataclass(frozen=True)
 class Sizes:
     """A job's bytes, measured with the loss chunked if possible, and with gradients freed."""
@@ -41,17 +49,16 @@ class Sizes:
     streaming: int
     """What that would be with the state offloaded."""
     floor: int
-    """The lowest peak that recomputation gives the step."""
     unplanned: int
-    """The step's peak without recomputation."""
+    """These two are the `StepPeaks` without the gradients."""
     logits: int
     """What the step would need on top of that with a plain loss."""
     plans: int
     """What the plans for many shapes will come to hold."""
     between: int = 0
     """What an exchange takes between two steps, when the activations are gone."""
-    keeping: tuple[int, int] | None = None
-    """`floor` and `unplanned` with the gradients, if none outlasts the optimizer's step."""
+    keeping: StepPeaks | None = None
+    """The step's peaks with the gradients, if none outlasts the optimizer's step."""
 
     def fixed(self, measures: Collection[Measure]) -> int:
         """What is in use beside the step, but for the gradients."""

@@ -206,7 +206,7 @@ class Decision:
         room = self.limit - sizes.fixed(chosen)
         unplanned = sizes.unplanned
         if Measure.BACKWARD not in chosen and sizes.keeping:
-            unplanned = sizes.keeping[1]
+            unplanned = sizes.keeping.unplanned
         elif Measure.BACKWARD not in chosen:
             room -= self._gradient_bytes
         room = int(room / RISE)

@@ -276,7 +276,7 @@ class Job:
         grain = self.limit // _GRAIN
         # If too little is left, the run goes on at its floor, and `_after_step` warns.
         least = self._sizes.floor + models.new_gradient_bytes(self._params, context.hooks)
-        least = min(least, self._sizes.keeping[0]) if self._sizes.keeping else least
+        least = min(least, self._sizes.keeping.floor) if self._sizes.keeping else least
         return max(int(left / RISE) // grain * grain, least)
 
     def _before_step(self, *_: object) -> None:

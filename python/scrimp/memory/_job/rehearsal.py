@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from scrimp import _cuda
 from scrimp.memory._fit._plan import Plan
+from scrimp.memory._job.choice import StepPeaks
 from scrimp.memory._planning.budget import BudgetError
 from scrimp.memory._planning.gradients import GradientHooks
 from scrimp.memory._planning.schedule import StartState
@@ -25,7 +26,7 @@ class Peaks(NamedTuple):
     floor: int
     unplanned: int
     ops: int
-    keeping: tuple[int, int] | None
+    keeping: StepPeaks | None
     """The same two peaks of a step that keeps its new gradients, if they were asked for."""
 
 
@@ -84,9 +85,10 @@ def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int, keeps: bool)
         freeing = entry.planner.start_state()
         keeping = freeing._replace(new_gradients=tuple(entry.planner.lacking()))
 
-        def peaks(start: StartState) -> tuple[int, int]:
+        def peaks(start: StartState) -> StepPeaks:
             # A first step has no schedule to follow yet, so it needs a little more than the lowest.
-            return int(1.04 * entry.planner.lowest(start, 1).peak), entry.unplanned_peak(start)
+            floor = int(1.04 * entry.planner.lowest(start, 1).peak)
+            return StepPeaks(floor, entry.unplanned_peak(start))
 
         ops = len(entry.planner.trace.ops)
         return Peaks(*peaks(freeing), ops, peaks(keeping) if keeps else None)
