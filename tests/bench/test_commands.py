@@ -70,13 +70,9 @@ def test_a_misspelt_run_is_named_after_the_others_are_published():
 @pytest.mark.parametrize(
     "command", ["headline --plot", "convergence --plot", "memory --finetune-plot"]
 )
-def test_a_picture_that_cannot_be_drawn_is_refused_before_any_work(command, monkeypatch, capsys):
-    from bench.__main__ import main
-
-    monkeypatch.setattr(sys, "argv", ["bench", *command.split(), "loss.txt"])
-    with pytest.raises(SystemExit, match="2"):
-        main()
-    assert "end its name in .png" in capsys.readouterr().err
+def test_a_picture_that_cannot_be_drawn_is_refused_before_any_work(command):
+    finished = python("bench", *command.split(), "loss.txt")
+    assert finished.returncode == 2 and "end its name in .png" in finished.stderr
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace needs root")
