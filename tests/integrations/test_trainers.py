@@ -26,18 +26,20 @@ pytestmark = pytest.mark.preloads(
     "transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "lightning"
 )
 
-_BYTES_ACKED_IN_TCP_INFO = 120
+# The fields notsent_bytes, bytes_sent and bytes_retrans of Linux's tcp_info.
+_TCP_INFO = struct.Struct("144xI52xQQ")
 
 
 def tcp_bytes_sent():
-    """By Linux's count, over this process's sockets."""
+    """All that this process has written to its sockets. Acknowledged bytes would lag behind."""
     total = 0
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             if os.readlink(link).startswith("socket:"):
                 with socket.fromfd(int(link.name), socket.AF_INET, socket.SOCK_STREAM) as twin:
                     facts = twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                total += struct.unpack_from("Q", facts, _BYTES_ACKED_IN_TCP_INFO)[0]
+                waiting, sent, sent_again = _TCP_INFO.unpack_from(facts)
+                total += waiting + sent - sent_again
     return total
 
 
