@@ -166,4 +166,9 @@ def pair_connection(parent: Any, peer: int, device: torch.device) -> Any:
     own, store = parent.rank(), parent.get_group_store()
     number = store.add(f"scrimp-pairs-{own}-{peer}", 1)
     store = c10d.PrefixStore(f"scrimp-pair-{min(own, peer)}-{max(own, peer)}-{number}", store)
-    return c10d.ProcessGroupGloo(store, int(own > peer), 2, timeout=group_timeout(parent, device))
+    timeout = group_timeout(parent, device)
+    connection = c10d.ProcessGroupGloo(store, int(own > peer), 2, timeout=timeout)
+    # If the first to be connected failed at once, the other would get gloo's error and no cause.
+    store.set(f"connected-{own}", "1")
+    store.wait([f"connected-{peer}"], timeout)
+    return connection

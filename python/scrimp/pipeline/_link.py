@@ -60,7 +60,10 @@ class Link:
         self.bytes_sent = self.plain_bytes = 0
         self.seconds_waited = 0.0
         for _ in range(_PIECES_AHEAD):
-            self._ask_for(host_bytes(_PIECE_BYTES))
+            buffer = host_bytes(_PIECE_BYTES)
+            # If the peer has already gone, the first use of the link says so.
+            with contextlib.suppress(RuntimeError):
+                self._ask_for(buffer)
         self._ending = weakref.finalize(self, _wait_for_receipts, self._gloo, self._sent)
         _links.add(self)
 
