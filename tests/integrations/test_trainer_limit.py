@@ -69,6 +69,19 @@ def least_for(folder, **arguments):
     return refusal.value.lowest
 
 
+@pytest.fixture
+def always_offloading_weights(monkeypatch):
+    """Memory that earlier tests left may be freed between two runs, and change the choice."""
+    plain = decision.Decision._try
+
+    def tried(self, loss, has_last_resort):
+        chosen = plain(self, loss, has_last_resort)
+        return None if has_last_resort else chosen
+
+    monkeypatch.setattr(decision.Decision, "_try", tried)
+
+
+@pytest.mark.usefixtures("always_offloading_weights")
 @pytest.mark.parametrize(
     ("arguments", "verdict"),
     [

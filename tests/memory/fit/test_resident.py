@@ -75,10 +75,15 @@ def test_without_statistics_only_a_trim_tells_what_is_in_use(monkeypatch):
     assert old.used_bytes() is None and len(trims) == 2
 
 
-@pytest.mark.skipif(heap._statistics is None, reason="it needs glibc 2.33")
-def test_memory_that_the_program_keeps_raises_the_base():
+def _keeping_memory(_):
     first = (own := heap.Heap()).base(0, _MIB)
     kept = torch.ones(8 * _MIB)
     assert own.base(0, _MIB) - first == pytest.approx(kept.nbytes, rel=0.1)
     del kept
     assert own.base(0, _MIB) - first < 3 * _MIB
+
+
+@pytest.mark.skipif(heap._statistics is None, reason="it needs glibc 2.33")
+def test_memory_that_the_program_keeps_raises_the_base():
+    # In a new process, the tensor cannot take pages that earlier tests left resident.
+    on_ranks(_keeping_memory, 1, torch.device("cpu"))
