@@ -75,7 +75,10 @@ def load_text(path: Path | None = None) -> Text:
 
 def require_fashion_mnist(folder: Path) -> None:
     if not any(folder.glob("*-ubyte.gz")):
-        raise SystemExit(f"no Fashion-MNIST in {folder}; install Debian's dataset-fashion-mnist")
+        raise SystemExit(
+            f"no Fashion-MNIST in {folder}; install Debian's dataset-fashion-mnist. The commands "
+            "convergence and memory also take another folder, with --fashion-mnist"
+        )
 
 
 def load_fashion_mnist(folder: Path, part: str) -> tuple[Tensor, Tensor]:
