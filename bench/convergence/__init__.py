@@ -3,30 +3,25 @@
 import argparse
 import importlib.util
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench.convergence import batches, finetune, images, local, muon, optimizers, skewed, words
-from bench.convergence.runs import Result, Settings
+from bench.convergence.runs import OnRanks, Result, Results, Settings
 from bench.data import FASHION_MNIST, require_fashion_mnist
 from scrimp.bench.report import Row, picture_file, positive
 
-_SUITES: dict[str, Callable[[Settings], dict[str, list[Result]]]] = {
-    "mlp": images.mlp,
-    "mlp-momentum": images.high_momentum,
-    "convnet": images.convnet,
-    "batch-size": batches.compare,
-    "transformer": words.plain,
-    "transformer-clipped": words.clipped,
+_SUITES: dict[str, OnRanks | optimizers.InOneProcess] = {
+    **images.SUITES,
+    **batches.SUITES,
+    **words.SUITES,
     **skewed.SUITES,
     **finetune.SUITES,
-    "optimizers": optimizers.compare,
-    "muon": muon.alone,
-    "muon-ranks": muon.on_four_ranks,
-    "local-steps": local.compare,
+    **optimizers.SUITES,
+    **muon.SUITES,
+    **local.SUITES,
 }
-_IMAGE_SUITES = ("mlp", "mlp-momentum", "convnet")
-_IN_ONE_PROCESS = {"optimizers", "muon"}
+_ON_RANKS = {name for name, suite in _SUITES.items() if isinstance(suite, OnRanks)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_needs(arguments: argparse.Namespace) -> None:
-    if {*_IMAGE_SUITES, "batch-size"} & set(arguments.suites):
+    if {*images.SUITES, *batches.SUITES} & set(arguments.suites):
         require_fashion_mnist(arguments.fashion_mnist)
     for module, is_needed in (
         ("transformers", finetune.SUITES.keys() & arguments.suites),
@@ -49,36 +44,38 @@ def _check_needs(arguments: argparse.Namespace) -> None:
     ):
         if is_needed and not importlib.util.find_spec(module):
             raise SystemExit(f"this run needs {module}; pip install it")
-    if arguments.plot and set(arguments.suites) <= _IN_ONE_PROCESS:
+    if arguments.plot and _ON_RANKS.isdisjoint(arguments.suites):
         raise SystemExit(f"{arguments.suites} send no bytes, so there is nothing to plot")
+
+
+def _chosen_runs(suites: list[str], wanted: list[str]) -> dict[str, list[str]]:
+    """The names of the runs to make in each suite."""
+    known = dict.fromkeys(name for suite in suites for name in _SUITES[suite].runs)
+    if unknown := [name for name in wanted if name not in known]:
+        raise SystemExit(f"these suites have no runs {unknown}; choose from {list(known)}")
+    chosen = {s: [name for name in _SUITES[s].runs if name in (wanted or known)] for s in suites}
+    if empty := [suite for suite, names in chosen.items() if not names]:
+        raise SystemExit(
+            f"the suites {empty} have none of the runs {wanted}; leave them out of --suites"
+        )
+    return chosen
 
 
 def run(arguments: argparse.Namespace) -> Iterator[Row]:
     _check_needs(arguments)
-    settings = Settings(
-        arguments.device,
-        arguments.seeds,
-        arguments.steps,
-        arguments.fashion_mnist,
-        tuple(arguments.runs),
-    )
+    settings = Settings(arguments.device, arguments.seeds, arguments.steps, arguments.fashion_mnist)
     results = {}
-    for suite in dict.fromkeys(arguments.suites):
-        results[suite] = _SUITES[suite](settings)
+    for suite, names in _chosen_runs(arguments.suites, arguments.runs).items():
+        results[suite] = _SUITES[suite].measure(settings, names)
         yield from _rows(suite, results[suite])
     if arguments.plot:
-        _plot(
-            {suite: runs for suite, runs in results.items() if suite not in _IN_ONE_PROCESS},
-            arguments.plot,
-        )
-    if unknown := set(arguments.runs).difference(*results.values()):
-        raise SystemExit(f"these suites have no runs {sorted(unknown)}; check their spelling")
+        _plot({s: runs for s, runs in results.items() if s in _ON_RANKS}, arguments.plot)
 
 
-def _rows(suite: str, runs: dict[str, list[Result]]) -> list[Row]:
+def _rows(suite: str, runs: Results) -> list[Row]:
     """Each run against the first: a loss in percent of it, and an accuracy in points."""
     means = {name: statistics.mean(r["score"] for r in seeds) for name, seeds in runs.items()}
-    first, is_accuracy = next(iter(means.values())), suite in _IMAGE_SUITES
+    first, is_accuracy = next(iter(means.values())), suite in images.SUITES
     return [
         {
             "suite": suite,
@@ -100,7 +97,7 @@ def _exchanges(seeds: list[Result]) -> Row:
     return {"exchanges": " ".join(counts)} if counts else {}
 
 
-def _plot(results: dict[str, dict[str, list[Result]]], path: Path) -> None:
+def _plot(results: dict[str, Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((6 * len(results), 4.2), layout="constrained")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import scrimp
 from bench.convergence.images import load
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.models import perceptron
 from bench.ranks import require_identical_replicas
 from scrimp.distributed import AutoBatchSize, ShardedOptimizer
@@ -19,10 +19,6 @@ _LENGTHS = {_FIXED: 1.0, "AutoBatchSize": 1.0, "AutoBatchSize, 1.5x the rows": 1
 _ROWS, _STEPS, _RATE = 8, 3750, 0.01
 _SEARCHES_AT = (0.02, 0.06, 0.12, 0.25, 0.5)
 """Shares of the run. The first steps bear the least, and change the most."""
-
-
-def compare(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train, settings, _LENGTHS)
 
 
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
@@ -60,3 +56,6 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     with torch.no_grad():
         score = float(nn.functional.cross_entropy(model(images), labels))
     return result(score, optimizer.stats()["bytes_sent"], losses, exchanges)
+
+
+SUITES = {"batch-size": OnRanks(_train, _LENGTHS)}

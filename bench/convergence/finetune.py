@@ -1,6 +1,5 @@
 """Fine-tunes pretrained language models on the standard library's source, on two ranks."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from bench import pretrained
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.models import warm_up_and_decay
 from bench.ranks import require_identical_replicas
 from scrimp.codecs import Exact
@@ -19,18 +18,6 @@ _STEPS = 60
 _EXCHANGES: dict[str, dict[str, Any]] = {"Exact": {"codec": Exact()}, "default": {}}
 _LOCAL, _EVERY = "local steps", 6
 _UNTRAINED = "before training"
-
-
-def _suite(model: str, lora_rank: int, settings: Settings) -> dict[str, list[Result]]:
-    train, one_seed = partial(_train, model, lora_rank), dataclasses.replace(settings, seeds=1)
-    return on_each_seed(train, one_seed, [*_EXCHANGES, _LOCAL, _UNTRAINED], ranks=2)
-
-
-SUITES = {
-    "distilgpt2": partial(_suite, pretrained.DISTILGPT2, 0),
-    "smollm2": partial(_suite, pretrained.SMOLLM2, 0),
-    "smollm2-lora": partial(_suite, pretrained.SMOLLM2, 16),
-}
 
 
 def _train(
@@ -64,3 +51,15 @@ def _train(
     optimizer.flush()
     require_identical_replicas(model)
     return result(passages.validation_loss(model), optimizer.stats()["bytes_sent"], losses)
+
+
+def _suite(model: str, lora_rank: int) -> OnRanks:
+    runs = [*_EXCHANGES, _LOCAL, _UNTRAINED]
+    return OnRanks(partial(_train, model, lora_rank), runs, ranks=2, has_one_seed=True)
+
+
+SUITES = {
+    "distilgpt2": _suite(pretrained.DISTILGPT2, 0),
+    "smollm2": _suite(pretrained.SMOLLM2, 0),
+    "smollm2-lora": _suite(pretrained.SMOLLM2, 16),
+}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import scrimp
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.data import load_fashion_mnist
 from bench.models import convolutional, perceptron, warm_up_and_decay
 from bench.ranks import require_identical_replicas
@@ -33,18 +33,6 @@ _HIGH_MOMENTUM: dict[str, dict[str, Any]] = {
     "default": {},
 }
 load = functools.cache(load_fashion_mnist)
-
-
-def mlp(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train_mlp, settings, _EXCHANGES)
-
-
-def high_momentum(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train_with_high_momentum, settings, _HIGH_MOMENTUM)
-
-
-def convnet(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train_convnet, settings, ("Exact", "default"))
 
 
 def _train_mlp(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
@@ -104,3 +92,10 @@ def _train(
     return result(
         100 * float((guesses == labels).float().mean()), optimizer.stats()["bytes_sent"], losses
     )
+
+
+SUITES = {
+    "mlp": OnRanks(_train_mlp, _EXCHANGES),
+    "mlp-momentum": OnRanks(_train_with_high_momentum, _HIGH_MOMENTUM),
+    "convnet": OnRanks(_train_convnet, ("Exact", "default")),
+}

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bench.convergence.muon import MUON
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.convergence.words import ADAMW, take_steps, validation_loss
 from bench.models import Transformer
 from scrimp.codecs import Exact
@@ -36,10 +36,6 @@ _RUNS: dict[str, tuple[Callable[[nn.Module], Optimizer], dict[str, Any]]] = {
 }
 
 
-def compare(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train, settings, _RUNS)
-
-
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
     torch.manual_seed(seed)
     net = Transformer().to(device)
@@ -48,3 +44,6 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     losses = take_steps(net, optimizer, device, settings.steps, seed)
     optimizer.flush()
     return result(validation_loss(net), optimizer.stats()["bytes_sent"], losses)
+
+
+SUITES = {"local-steps": OnRanks(_train, _RUNS)}

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bench.convergence import optimizers
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.convergence.words import ADAMW, take_steps, validation_loss
 from bench.models import Transformer
 from scrimp.codecs import Balanced, Exact, Float8
@@ -47,10 +47,6 @@ _ALONE: dict[str, optimizers.Build] = {
 }
 
 
-def alone(settings: Settings) -> dict[str, list[Result]]:
-    return optimizers.in_one_process(settings, _ALONE)
-
-
 _SHARDED: dict[str, dict[str, Any]] = {
     "Exact": {"codec": Exact()},
     "default": {},
@@ -64,10 +60,6 @@ _COMPRESSED: dict[str, dict[str, Any]] = {
     "compress(ddp), 2 bits": {"codec": Recipe(Balanced(2), Balanced(2), Float8())},
     "compress(ddp), 4 bits": {"codec": Recipe(Balanced(4), Balanced(4), Float8())},
 }
-
-
-def on_four_ranks(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(_train, settings, _SHARDED | _COMPRESSED)
 
 
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
@@ -89,3 +81,9 @@ def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Re
     sent = torch.tensor(stats()["bytes_sent"], device=device)
     dist.all_reduce(sent, dist.ReduceOp.MAX)
     return result(validation_loss(net), sent.item(), losses)
+
+
+SUITES: dict[str, OnRanks | optimizers.InOneProcess] = {
+    "muon": optimizers.InOneProcess(_ALONE),
+    "muon-ranks": OnRanks(_train, _SHARDED | _COMPRESSED),
+}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import scrimp
-from bench.convergence.runs import Result, Settings, chosen_runs, result
+from bench.convergence.runs import Result, Results, Settings, result
 from bench.convergence.words import ADAMW, ROWS, STEPS
 from bench.data import load_text
 from bench.models import Transformer, warm_up_and_decay
@@ -48,13 +49,20 @@ def _train(settings: Settings, build: Build, seed: int) -> Result:
     return result(model.mean_loss(text.validation), 0, [])
 
 
-def in_one_process(settings: Settings, builds: Mapping[str, Build]) -> dict[str, list[Result]]:
-    names, seeds = chosen_runs(settings, builds), range(settings.seeds)
-    workers = min(len(os.sched_getaffinity(0)), len(seeds) * len(names))
-    with ProcessPoolExecutor(workers, torch.multiprocessing.get_context("spawn")) as pool:
-        runs = {n: [pool.submit(_train, settings, builds[n], s) for s in seeds] for n in names}
-        return {name: [run.result() for run in futures] for name, futures in runs.items()}
+@dataclass(frozen=True)
+class InOneProcess:
+    """A suite whose runs each take one core, and send nothing."""
+
+    runs: Mapping[str, Build]
+
+    def measure(self, settings: Settings, names: list[str]) -> Results:
+        seeds = range(settings.seeds)
+        workers = min(len(os.sched_getaffinity(0)), len(seeds) * len(names))
+        with ProcessPoolExecutor(workers, torch.multiprocessing.get_context("spawn")) as pool:
+            runs = {
+                n: [pool.submit(_train, settings, self.runs[n], s) for s in seeds] for n in names
+            }
+            return {name: [run.result() for run in futures] for name, futures in runs.items()}
 
 
-def compare(settings: Settings) -> dict[str, list[Result]]:
-    return in_one_process(settings, _OPTIMIZERS)
+SUITES = {"optimizers": InOneProcess(_OPTIMIZERS)}

@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -21,8 +21,6 @@ class Settings:
     seeds: int
     steps: int | None
     fashion_mnist: Path
-    runs: tuple[str, ...] = ()
-    """If any, only these."""
 
 
 class Result(TypedDict):
@@ -31,6 +29,9 @@ class Result(TypedDict):
     curve: list[float]
     exchanges: int | None
 
+
+Results = dict[str, list[Result]]
+"""Each run's result on each seed."""
 
 Train = Callable[[torch.device, Settings, str, int], Result]
 """Takes a rank's device, the settings, the run's name and the seed."""
@@ -43,10 +44,10 @@ def result(score: float, sent: float, losses: list[float], exchanges: int | None
 
 
 def _each(
-    device: torch.device, train: Train, settings: Settings, names: list[str]
-) -> dict[str, list[Result]]:
-    results: dict[str, list[Result]] = {name: [] for name in names}
-    for seed in range(settings.seeds):
+    device: torch.device, train: Train, settings: Settings, names: list[str], seeds: int
+) -> Results:
+    results: Results = {name: [] for name in names}
+    for seed in range(seeds):
         for name in names:
             results[name].append(train(device, settings, name, seed))
             if dist.get_rank() == 0:
@@ -54,15 +55,15 @@ def _each(
     return results
 
 
-def chosen_runs(settings: Settings, names: Iterable[str]) -> list[str]:
-    names = list(names)
-    chosen = [name for name in names if name in settings.runs or not settings.runs]
-    if not chosen:
-        raise SystemExit(f"a suite has none of the runs {list(settings.runs)}; choose from {names}")
-    return chosen
+@dataclass(frozen=True)
+class OnRanks:
+    """A suite whose runs take turns on one group of ranks."""
 
+    train: Train
+    runs: Collection[str]
+    ranks: int = 4
+    has_one_seed: bool = False
 
-def on_each_seed(
-    train: Train, settings: Settings, names: Iterable[str], ranks: int = 4
-) -> dict[str, list[Result]]:
-    return on_ranks(_each, ranks, settings.device, train, settings, chosen_runs(settings, names))
+    def measure(self, settings: Settings, names: list[str]) -> Results:
+        seeds = 1 if self.has_one_seed else settings.seeds
+        return on_ranks(_each, self.ranks, settings.device, self.train, settings, names, seeds)

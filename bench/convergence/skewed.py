@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.models import perceptron
 from scrimp.codecs import Exact, Rotated
 from scrimp.distributed import Recipe, ShardedOptimizer, compress, compress_fsdp
@@ -98,13 +98,6 @@ _TASKS = {
 }
 
 
-def _suite(task: str, settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(partial(_train, task), settings, [*_SHARDED, _HOOK, _FSDP], ranks=2)
-
-
-SUITES = {f"skewed-{task.replace(' ', '-')}": partial(_suite, task) for task in _TASKS}
-
-
 def _train(task: str, device: torch.device, settings: Settings, name: str, seed: int) -> Result:
     torch.manual_seed(seed)
     chosen, steps = _TASKS[task], settings.steps or _STEPS
@@ -137,3 +130,11 @@ def _train(task: str, device: torch.device, settings: Settings, name: str, seed:
         losses.append(loss.item())
     with torch.no_grad():
         return result(loss_on(4096).item(), exchange.stats()["bytes_sent"], losses)
+
+
+SUITES = {
+    f"skewed-{task.replace(' ', '-')}": OnRanks(
+        partial(_train, task), [*_SHARDED, _HOOK, _FSDP], ranks=2
+    )
+    for task in _TASKS
+}

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scrimp
 from bench.convergence import bf16_products
-from bench.convergence.runs import Result, Settings, on_each_seed, result
+from bench.convergence.runs import OnRanks, Result, Settings, result
 from bench.data import load_text
 from bench.models import Transformer, warm_up_and_decay
 from bench.ranks import require_identical_replicas
@@ -31,17 +31,6 @@ _SHARDED: dict[str, dict[str, Any]] = {
 }
 _HOOK, _POWER_SGD = "compress(ddp)", "torch's PowerSGD, rank 2"
 _text = functools.cache(load_text)
-
-
-def plain(settings: Settings) -> dict[str, list[Result]]:
-    return on_each_seed(
-        _train, settings, ("Exact", "default", "Rotated(bits=4)", _HOOK, _POWER_SGD)
-    )
-
-
-def clipped(settings: Settings) -> dict[str, list[Result]]:
-    """With clipping, two accumulated half batches and bf16 autocast."""
-    return on_each_seed(_train, settings, ("Exact, clipped", "default, clipped"))
 
 
 def _train(device: torch.device, settings: Settings, name: str, seed: int) -> Result:
@@ -104,3 +93,10 @@ def validation_loss(net: Transformer) -> float:
     """Every rank must call it, and hold the same weights. Only the first computes the loss."""
     require_identical_replicas(net)
     return net.mean_loss(_text().validation) if dist.get_rank() == 0 else 0.0
+
+
+SUITES = {
+    "transformer": OnRanks(_train, ("Exact", "default", "Rotated(bits=4)", _HOOK, _POWER_SGD)),
+    # These runs also accumulate two half batches, under bf16 autocast.
+    "transformer-clipped": OnRanks(_train, ("Exact, clipped", "default, clipped")),
+}

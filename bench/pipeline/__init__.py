@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
+from bench import pretrained
 from bench.pipeline import budget, forecast, link, loss, search, sleeping
 from scrimp.bench.report import Row, positive
 
@@ -21,6 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--suites", nargs="+", choices=_SUITES, default=list(_SUITES))
     parser.add_argument("--seeds", type=positive, default=3, help="of the small transformer")
     parser.add_argument("--steps", type=positive, help="in place of each suite's own number")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[pretrained.DISTILGPT2, pretrained.SMOLLM2, pretrained.PYTHIA],
+        metavar="NAME",
+        help="the language models that the pretrained suite fine-tunes; default: %(default)s",
+    )
     parser.add_argument("--rate", default="100mbit", help="of the link; default: %(default)s")
 
 

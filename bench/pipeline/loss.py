@@ -40,10 +40,7 @@ def small(arguments: argparse.Namespace) -> list[Row]:
 
 
 def fine_tuned(arguments: argparse.Namespace) -> list[Row]:
-    steps, models = (
-        arguments.steps or _FINE_TUNING_STEPS,
-        (pretrained.DISTILGPT2, pretrained.SMOLLM2),
-    )
+    steps, models = arguments.steps or _FINE_TUNING_STEPS, arguments.models
     pretrained.download(*models)
     return [
         row for m in models for row in on_ranks(_fine_tune, _STAGES, arguments.device, m, steps)

@@ -60,11 +60,18 @@ def test_an_interrupted_run_keeps_what_it_has_measured(tmp_path, capsys):
     assert "first" in capsys.readouterr().out
 
 
-def test_a_misspelt_run_is_named_after_the_others_are_published():
-    options = "--suites", "optimizers", "--seeds", 1, "--steps", 1, "--runs", "8-bit state", "4bit"
+@pytest.mark.parametrize(
+    ("runs", "error"),
+    [
+        (["8-bit state", "4bit"], "no runs ['4bit']; choose from ['torch fp32', "),
+        (["8-bit state"], "the suites ['muon'] have none of the runs ['8-bit state']"),
+    ],
+)
+def test_a_wrong_choice_of_runs_is_refused_before_any_work(runs, error):
+    options = "--suites", "optimizers", "muon", "--steps", 1, "--runs", *runs
     finished = python("bench", "convergence", *options)
-    assert finished.returncode == 1 and "no runs ['4bit']" in finished.stderr
-    assert "8-bit state" in finished.stdout
+    assert finished.returncode == 1 and error in finished.stderr
+    assert not finished.stdout
 
 
 @pytest.mark.parametrize(
