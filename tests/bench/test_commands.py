@@ -60,6 +60,13 @@ def test_an_interrupted_run_keeps_what_it_has_measured(tmp_path, capsys):
     assert "first" in capsys.readouterr().out
 
 
+def test_results_are_written_through_a_link(tmp_path):
+    (link := tmp_path / "latest").symlink_to("rows")
+    publish([{"ms": 1.5}], argparse.Namespace(device=torch.device("cpu"), json=link))
+    assert link.is_symlink()
+    assert json.loads((tmp_path / "rows").read_text())["results"] == [{"ms": 1.5}]
+
+
 @pytest.mark.parametrize(
     ("runs", "error"),
     [

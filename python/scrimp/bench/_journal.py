@@ -1,12 +1,11 @@
 """Prints and saves rows as they come, so that a run that is killed keeps what it has."""
 
 import argparse
-import json
 from collections.abc import Sequence
 
 import torch
 
-from scrimp.bench.report import Row, cell, machine
+from scrimp.bench.report import Row, cell, is_stream, machine, write_json
 
 _TEXTS = {"op": 29, "dtype": 8, "contender": 21}
 _FIGURES = ("ms", "host ms", "GB/s", "x floor", "% of copy", "our speed-up")
@@ -20,8 +19,7 @@ _LEGEND = (
 class Journal:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.rows: list[Row] = []
-        self._path = arguments.json
-        self._settings = {key: value for key, value in vars(arguments).items() if key != "json"}
+        self._arguments = arguments
         self._machine = machine(arguments.device) | {
             "threads": torch.get_num_threads(),
             "torch's instruction set": torch.backends.cpu.get_cpu_capability().lower(),
@@ -44,18 +42,8 @@ class Journal:
             self._print({name: _with_spread(row, name) for name in self._widths})
 
     def save(self, *, is_complete: bool) -> None:
-        if self._path is None:
-            return
-        document = {"machine": self._machine, "settings": self._settings, "results": self.rows}
-        text = json.dumps(document | {"complete": is_complete}, indent=1, default=str) + "\n"
-        if self._path.is_file() or not self._path.exists():
-            # A rename cannot be cut off half way, as a write can.
-            draft = self._path.with_name(f"{self._path.name}.part")
-            draft.write_text(text)
-            draft.replace(self._path)
-        elif is_complete:
-            # A pipe or a terminal takes one document.
-            self._path.write_text(text)
+        if (path := self._arguments.json) and (is_complete or not is_stream(path)):
+            write_json(self.rows, self._arguments, self._machine, is_complete=is_complete)
 
     def _print(self, cells: dict[str, str]) -> None:
         aligned = (

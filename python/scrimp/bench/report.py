@@ -123,11 +123,29 @@ def publish(rows: Iterable[Row], arguments: argparse.Namespace) -> None:
 
 
 def _publish(rows: Sequence[Row], arguments: argparse.Namespace, *, is_complete: bool) -> None:
-    description = machine(arguments.device)
     print(heading(arguments.device), end="\n\n")
     print(table(rows))
     if arguments.json:
-        settings = {key: value for key, value in vars(arguments).items() if key != "json"}
-        document = {"machine": description, "settings": settings, "results": rows}
-        text = json.dumps(document | {"complete": is_complete}, indent=1, default=str)
-        arguments.json.write_text(text + "\n")
+        write_json(rows, arguments, machine(arguments.device), is_complete=is_complete)
+
+
+def write_json(
+    rows: Sequence[Row], arguments: argparse.Namespace, hardware: Row, *, is_complete: bool
+) -> None:
+    """Writes the rows to `arguments.json`, with the settings and the hardware that gave them."""
+    settings = {key: value for key, value in vars(arguments).items() if key != "json"}
+    document = {"machine": hardware, "settings": settings, "results": rows}
+    text = json.dumps(document | {"complete": is_complete}, indent=1, default=str) + "\n"
+    if is_stream(arguments.json):
+        arguments.json.write_text(text)
+        return
+    # A rename cannot be cut off half way, as a write can. It would replace a link, though.
+    path = arguments.json.resolve()
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a terminal, which can take only one document."""
+    return path.exists() and not path.is_file()
