@@ -21,13 +21,11 @@ _TRIES = 4
 
 
 class Peaks(NamedTuple):
-    """A step's lowest and unplanned peaks, with gradients freed as they come, and its ops."""
-
-    floor: int
-    unplanned: int
-    ops: int
+    freeing: StepPeaks
+    """Of a step that frees its gradients as they come."""
     keeping: StepPeaks | None
-    """The same two peaks of a step that keeps its new gradients, if they were asked for."""
+    """Of a step that keeps its new gradients, if that was asked for."""
+    ops: int
 
 
 class _AllFreed(GradientHooks):
@@ -91,7 +89,7 @@ def _run(model: nn.Module, loss: Callable[[], Tensor], budget: int, keeps: bool)
             return StepPeaks(floor, entry.unplanned_peak(start))
 
         ops = len(entry.planner.trace.ops)
-        return Peaks(*peaks(freeing), ops, peaks(keeping) if keeps else None)
+        return Peaks(peaks(freeing), peaks(keeping) if keeps else None, ops)
 
 
 @contextlib.contextmanager
