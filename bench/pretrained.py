@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from bench.data import unindented_library
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
-PYTHIA = "EleutherAI/pythia-70m"
 _HELD_OUT = 24
 TOKENS = 128
 

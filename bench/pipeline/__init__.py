@@ -25,10 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--models",
         nargs="+",
-        default=[pretrained.DISTILGPT2, pretrained.SMOLLM2, pretrained.PYTHIA],
+        default=[pretrained.DISTILGPT2, pretrained.SMOLLM2],
         metavar="NAME",
         help="the language models that the pretrained suite fine-tunes; default: %(default)s",
     )
+    parser.add_argument("--lr", type=float, default=1e-4, help="for those; default: %(default)s")
     parser.add_argument("--rate", default="100mbit", help="of the link; default: %(default)s")
 
 

@@ -40,10 +40,12 @@ def small(arguments: argparse.Namespace) -> list[Row]:
 
 
 def fine_tuned(arguments: argparse.Namespace) -> list[Row]:
-    steps, models = arguments.steps or _FINE_TUNING_STEPS, arguments.models
-    pretrained.download(*models)
+    steps = arguments.steps or _FINE_TUNING_STEPS
+    pretrained.download(*arguments.models)
     return [
-        row for m in models for row in on_ranks(_fine_tune, _STAGES, arguments.device, m, steps)
+        row
+        for name in arguments.models
+        for row in on_ranks(_fine_tune, _STAGES, arguments.device, name, steps, arguments.lr)
     ]
 
 
@@ -126,7 +128,7 @@ def _train(
     return float(sent[0] / sent[1])
 
 
-def _fine_tune(device: torch.device, name: str, steps: int) -> list[Row]:
+def _fine_tune(device: torch.device, name: str, steps: int, lr: float) -> list[Row]:
     """Both runs have the same cuts. Each is judged with exact links, and then with its own."""
     model, passages = pretrained.load(device, name), pretrained.Passages(device, 0, name)
     rows = passages.rows(steps * _MICROBATCHES)[:, :_FINE_TUNING_TOKENS].split(_MICROBATCHES)
@@ -153,7 +155,7 @@ def _fine_tune(device: torch.device, name: str, steps: int) -> list[Row]:
         stage.submod.load_state_dict(start)
         torch.manual_seed(dist.get_rank())
         batches = zip(rows, rows, strict=True)
-        ratio = _train(stage, Schedule1F1B, next_token_loss, batches, steps, lr=1e-4)
+        ratio = _train(stage, Schedule1F1B, next_token_loss, batches, steps, lr=lr)
         results.append({"run": f"{name}, {run}", "loss": score(Exact()), "fewer bytes": ratio})
     exact, lossy = results[1:]
     lossy["% over exact"] = 100 * (lossy["loss"] / exact["loss"] - 1)
