@@ -130,7 +130,11 @@ def _publish(rows: Sequence[Row], arguments: argparse.Namespace, *, is_complete:
 
 
 def write_json(
-    rows: Sequence[Row], arguments: argparse.Namespace, hardware: Row, *, is_complete: bool
+    rows: Sequence[Row],
+    arguments: argparse.Namespace,
+    hardware: Mapping[str, object],
+    *,
+    is_complete: bool,
 ) -> None:
     """Writes the rows to `arguments.json`, with the settings and the hardware that gave them."""
     settings = {key: value for key, value in vars(arguments).items() if key != "json"}
