@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the language models that the pretrained suite fine-tunes; default: %(default)s",
     )
-    parser.add_argument("--lr", type=float, default=1e-4, help="for those; default: %(default)s")
+    parser.add_argument(
+        "--lr",
+        type=float,
+        default=1e-4,
+        help="the pretrained suite's learning rate; default: %(default)s",
+    )
     parser.add_argument("--rate", default="100mbit", help="of the link; default: %(default)s")
 
 

@@ -60,11 +60,17 @@ def test_an_interrupted_run_keeps_what_it_has_measured(tmp_path, capsys):
     assert "first" in capsys.readouterr().out
 
 
-def test_results_are_written_through_a_link(tmp_path):
+def test_results_are_written_through_a_symbolic_link(tmp_path):
     (link := tmp_path / "latest").symlink_to("rows")
     publish([{"ms": 1.5}], argparse.Namespace(device=torch.device("cpu"), json=link))
     assert link.is_symlink()
     assert json.loads((tmp_path / "rows").read_text())["results"] == [{"ms": 1.5}]
+
+
+def test_only_the_chosen_runs_are_made(tmp_path):
+    options = "--suites", "optimizers", "--seeds", 1, "--steps", 1, "--runs", "8-bit state"
+    rows = results(tmp_path, "bench", "convergence", *options)
+    assert [row["run"] for row in rows] == ["8-bit state"]
 
 
 @pytest.mark.parametrize(

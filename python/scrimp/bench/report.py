@@ -143,8 +143,8 @@ def write_json(
     if is_stream(arguments.json):
         arguments.json.write_text(text)
         return
-    # A rename cannot be cut off half way, as a write can. It would replace a link, though.
-    path = arguments.json.resolve()
+    # A rename cannot be cut off half way, as a write can.
+    path = arguments.json.resolve()  # Otherwise the rename would replace a symbolic link.
     draft = path.with_name(f"{path.name}.part")
     draft.write_text(text)
     draft.replace(path)

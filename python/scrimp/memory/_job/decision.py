@@ -161,7 +161,7 @@ class Decision:
             scratch=self._stepping.scratch_bytes(),
             streaming=self._stepping.scratch_bytes(with_offloaded_state=True),
             floor=peaks.freeing.floor,
-            unplanned=max(peaks.freeing),
+            unplanned=max(peaks.freeing.floor, peaks.freeing.unplanned),
             logits=self.chunked.saved_bytes if self.chunked else 0,
             plans=0 if self._gauge.is_gpu else _PLAN_BYTES_PER_OP * peaks.ops,
             between=self._stepping.round_bytes,
