@@ -178,6 +178,31 @@ def test_the_update_in_flight_moves_to_another_world_size():
     on_ranks(resharded, 2)
 
 
+def with_a_slow_thread(device):
+    # Rank 0's thread sends nothing until it is waited for, while rank 1's runs ahead.
+    params = new_params()
+    optimizer = sharded(params, "AdamW", double_buffer=True)
+    saving, reduce, wait = threading.Event(), optimizer._exchange.reduce, optimizer._timing.wait
+
+    def held_reduce(reducer):
+        assert dist.get_rank() == 1 or saving.wait(30)
+        reduce(reducer)
+
+    optimizer._exchange.reduce = held_reduce
+    train(optimizer, params, [0])
+    with pytest.raises(RuntimeError, match="before the exchange in the background"):
+        optimizer._mesh.comm.all_reduce(torch.ones(1))
+    optimizer._timing.wait = lambda: (saving.set(), wait())
+    updates = [each["update"] for each in optimizer.full_state_dict()["pending"]["params"].values()]
+    optimizer.flush()
+    kept = 1 - 0.1 * optimizer.defaults["weight_decay"]
+    assert_close(params, [kept * p + u for p, u in zip(new_params(), updates, strict=True)])
+
+
+def test_a_full_state_waits_for_the_other_threads_collectives():
+    on_ranks(with_a_slow_thread, 2)
+
+
 def model_run(*, scales=False, wraps=False, flushes_alone=False):
     model = net = Net()
     scaler = torch.amp.GradScaler("cpu", 256.0, growth_interval=2, enabled=scales)

@@ -211,6 +211,29 @@ def test_overlap_refuses_what_it_cannot_honour():
     on_ranks(overlap_faults, 2)
 
 
+def calls_before_the_step(device, overlap):
+    params = new_params(seed=dist.get_rank())
+    optimizer = sharded(params[:4], "SGD", codec=Exact(), overlap=overlap)
+    for step in range(3):
+        optimizer.zero_grad()
+        # Rank 1 lacks a gradient of the first bucket, so it sends nothing in the backward.
+        used = params[:3] + params[4:] if dist.get_rank() else params
+        sum(param.square().sum() for param in used).backward()
+        if step == 1:
+            if overlap:
+                assert bool(optimizer._exchange._sent) == (dist.get_rank() == 0)
+                with pytest.raises(RuntimeError, match=r"call step\(\) before saving"):
+                    optimizer.full_state_dict()
+            optimizer.add_param_group({"params": params[4:], "lr": 0.3})
+        optimizer.step()
+    return [param.detach() for param in params]
+
+
+def test_no_call_between_the_backward_and_the_step_crosses_overlaps_buckets():
+    expected = on_ranks(calls_before_the_step, 2, False)[0]
+    assert_close(on_ranks(calls_before_the_step, 2, True), [expected] * 2)
+
+
 def wrapped_run(device, is_wrapped, overlap):
     model = net = Net()
     optimizer = sharded(net.parameters(), overlap=overlap)

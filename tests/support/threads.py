@@ -54,7 +54,7 @@ class ThreadCommunicator(Communicator):
     def _all_gather(self, gathered, own):
         gathered.copy_(self._meet("all_gather", own))
 
-    def broadcast(self, tensor):
+    def _broadcast(self, tensor):
         tensor.copy_(self._meet("broadcast", tensor)[0])
 
     def isolate(self, backend=None, members=None):

@@ -29,7 +29,7 @@ class Background:
 
     def start(self, work: Callable[[], None]) -> None:
         # It holds tensors that the second stream has yet to read, whose memory must not be reused.
-        self._work = work
+        self._work, self._comm.is_lent = work, True
         if self._stream is not None:
             self._stream.wait_stream(_cuda.current_stream(self._comm.device))
         if self._thread is not None:
@@ -51,7 +51,7 @@ class Background:
             self._outcome = None
             if self._stream is not None:
                 _cuda.current_stream(self._comm.device).wait_stream(self._stream)
-            self._work = None
+            self._work, self._comm.is_lent = None, False
 
     def _run_on_thread(self, work: Callable[[], None]) -> None:
         # A new thread starts on GPU 0, and would open a context there.

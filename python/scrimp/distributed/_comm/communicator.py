@@ -7,6 +7,7 @@ can fail on one rank alone runs inside `agreeing`, which ends in one small all-r
 import hashlib
 import json
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from array import array
@@ -26,9 +27,10 @@ _COMPLEMENT = bytes(range(255, -1, -1))
 class Communicator(ABC):
     """A fixed set of ranks, and this rank's count of its traffic with them.
 
-    Every rank must start the same collectives in the same order, and only one thread may use a
-    communicator at a time. A `start_` method returns work, which goes to `wait` before the tensors
-    are used again. When the members change, make a new communicator.
+    Every rank must start the same collectives in the same order. Two threads would take turns
+    differently on each rank, so while it `is_lent`, only the work `in_background` may start any. A
+    `start_` method returns work, which goes to `wait` before the tensors are used again. When the
+    members change, make a new communicator.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class Communicator(ABC):
         self.rank, self.size, self.ranks = rank, len(ranks), tuple(ranks)
         self.backends, self.device = backends, device
         self.bytes_sent, self.seconds_waited = 0, 0.0
-        self._counts_waits = True
+        self.is_lent = False
+        """Whether background work has been started, and not yet waited for."""
+        self._background_thread: threading.Thread | None = None
         self.gathers_directly = False
         """Whether an all-gather goes straight to each rank. gloo's ring has a delay for each."""
 
@@ -53,8 +57,7 @@ class Communicator(ABC):
     def _all_gather(self, gathered: Tensor, own: Tensor) -> Any: ...
 
     @abstractmethod
-    def broadcast(self, tensor: Tensor) -> None:
-        """Copies the first rank's contiguous tensor, of any dtype, to all."""
+    def _broadcast(self, tensor: Tensor) -> None: ...
 
     @abstractmethod
     def isolate(self, backend: str | None = None, members: Sequence[int] | None = None) -> None:
@@ -79,6 +82,11 @@ class Communicator(ABC):
             return torch.device("cpu")
         return self.device if self.device.type == "cuda" else torch.device("cuda")
 
+    def broadcast(self, tensor: Tensor) -> None:
+        """Copies the first rank's contiguous tensor, of any dtype, to all. It is not counted."""
+        self._begin(0)
+        self._broadcast(tensor)
+
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Reduces in place, and returns the tensor."""
         if tensor.numel() > 0:
@@ -86,31 +94,44 @@ class Communicator(ABC):
         return tensor
 
     def start_all_reduce(self, tensor: Tensor, op: Any) -> Any:
-        self.bytes_sent += 2 * (self.size - 1) * tensor.nbytes // self.size
+        self._begin(2 * (self.size - 1) * tensor.nbytes // self.size)
         return self._all_reduce(tensor, op)
 
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
         """Sends row r of `sent` to rank r, and fills row r of `received` from it."""
-        self.bytes_sent += (self.size - 1) * sent.nbytes // self.size
+        self._begin((self.size - 1) * sent.nbytes // self.size)
         return self._all_to_all(received, sent)
 
     def start_all_gather(self, gathered: Tensor, own: Tensor) -> Any:
         """Fills row r of `gathered` with rank r's `own`."""
-        self.bytes_sent += (self.size - 1) * own.nbytes
+        self._begin((self.size - 1) * own.nbytes)
         if self.gathers_directly:
             return self._all_to_all(gathered, own.repeat(self.size, 1))
         return self._all_gather(gathered, own)
 
     def start_uneven_all_to_all(self, received: Tensor, sent: Tensor, lengths: list[int]) -> Any:
         """`start_all_to_all`, where `sent` is flat and has `lengths[r]` bytes for rank r."""
-        self.bytes_sent += sent.nbytes - lengths[self.rank]
+        self._begin(sent.nbytes - lengths[self.rank])
         return self._all_to_all(received.view(-1), sent, [lengths[self.rank]] * self.size, lengths)
 
     def start_uneven_all_gather(self, gathered: Tensor, own: Tensor, lengths: list[int]) -> Any:
         """`start_all_gather`, where `gathered` is flat and gets `lengths[r]` bytes from rank r."""
-        self.bytes_sent += (self.size - 1) * own.nbytes
+        self._begin((self.size - 1) * own.nbytes)
         # Gloo's all-gather needs equal lengths.
         return self._all_to_all(gathered, own.repeat(self.size), lengths, [len(own)] * self.size)
+
+    def _begin(self, bytes_to_send: int) -> None:
+        # It raises even if the work happens to have ended, so that no test passes by luck.
+        if self.is_lent and not self._is_in_background:
+            raise RuntimeError(
+                "a collective was started before the exchange in the background had been waited "
+                "for. This is a bug in scrimp; until it is fixed, call flush() first"
+            )
+        self.bytes_sent += bytes_to_send
+
+    @property
+    def _is_in_background(self) -> bool:
+        return self._background_thread is threading.current_thread()
 
     def finishes_within(self, work: Any, seconds: float) -> bool:
         """Waits no longer than that, and leaves `work` running."""
@@ -133,16 +154,17 @@ class Communicator(ABC):
         """Adds the time in this block to `seconds_waited`."""
         start = time.perf_counter()
         yield
-        self.seconds_waited += self._counts_waits * (time.perf_counter() - start)
+        if not self._is_in_background:
+            self.seconds_waited += time.perf_counter() - start
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
         """Waits inside this block hold up no training, so `seconds_waited` leaves them out."""
-        self._counts_waits = False
+        self._background_thread = threading.current_thread()
         try:
             yield
         finally:
-            self._counts_waits = True
+            self._background_thread = None
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, as JSON carries it. torch's all_gather_object would need NumPy."""
@@ -171,7 +193,7 @@ class NullCommunicator(Communicator):
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    _all_reduce = _all_to_all = _all_gather = broadcast = isolate = _nothing
+    _all_reduce = _all_to_all = _all_gather = _broadcast = isolate = _nothing
 
     def gather(self, value: Any) -> list[Any]:
         return [value]

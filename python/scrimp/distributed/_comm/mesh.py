@@ -47,7 +47,7 @@ class ProcessGroupCommunicator(Communicator):
     def _all_gather(self, gathered: Tensor, own: Tensor) -> Any:
         return _all_gather(gathered.view(-1), own, group=self._group, async_op=True)
 
-    def broadcast(self, tensor: Tensor) -> None:
+    def _broadcast(self, tensor: Tensor) -> None:
         if tensor.numel() > 0:
             dist.broadcast(tensor.view(-1).view(torch.uint8), group=self._group, group_src=0)
 

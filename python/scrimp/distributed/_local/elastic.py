@@ -140,7 +140,7 @@ class _Quorum(Communicator):
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise RuntimeError("among ranks that come and go, every collective is an all-to-all")
 
-    _all_reduce = _all_gather = broadcast = isolate = _refuse
+    _all_reduce = _all_gather = _broadcast = isolate = _refuse
 
 
 class ElasticMembers(Members):

@@ -290,12 +290,18 @@ class ShardedOptimizer(Optimizer):
         vars(self)["state"] = states
 
     def add_param_group(self, param_group: Group) -> None:
-        """Flushes, adds `param_group`, and gives every rank the first rank's weights for it."""
+        """Flushes, adds `param_group`, and gives every rank the first rank's weights for it.
+
+        Once `overlap` has begun to send a step's gradients, that `step()` gives the weights.
+        """
         if not self._is_constructed:
             return self._add_locally(param_group)
         self.flush()
         group_count = len(self.param_groups)
         try:
+            # The ranks may have sent unequal numbers of buckets, which a collective would cross.
+            if not self._exchange.is_idle:
+                return self._add_locally(param_group)
             with agreeing(self._mesh.comms, []) as facts:
                 self._edits.adopt(self._exchange.table, ParamGroups(self.param_groups), self.state)
                 self._add_locally(param_group)
@@ -387,9 +393,11 @@ class ShardedOptimizer(Optimizer):
                 mmap=True)`. Saving and loading then need less memory than a step does.
         """
         comm, params = self._mesh.comm, self._params
+        # No collective of a step may still be to come, or ours would cross it.
+        self._wait()
+        self._exchange.require_idle("saving")
         with comm.agreeing():
-            keep = Keeper(directory)
-        part = {comm.rank: self.state_dict()}
+            keep, part = Keeper(directory), {comm.rank: self.state_dict()}
         return full_state.merge(part, lambda t: comm.all_reduce(t.to(comm.device)), params, keep)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
