@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+import scrimp
 from tests.support.backends import ROOT
 from tests.support.ranks import on_ranks
 
@@ -41,9 +42,19 @@ def test_an_example_learns(run):
 
 
 def interrupted(device, join, folder):
-    train = example("pipelines_side_by_side").train
-    whole = train(device, 4, join)
-    assert [*train(device, 2, join, folder), *train(device, 4, join, folder)] == whole
+    def train(rounds, folder, cut):
+        # Timings choose the cut, and the losses depend on it, since what crosses it is compressed.
+        def partition(*arguments, measure=scrimp.pipeline.partition, **options):
+            cuts = measure(*arguments, **options)
+            cuts.load_state_dict(cuts.state_dict() | {"starts": ["0", cut]})
+            return cuts
+
+        with mock.patch.object(scrimp.pipeline, "partition", partition):
+            return example("pipelines_side_by_side").train(device, rounds, join, folder)
+
+    whole = train(4, None, cut="2")
+    # The resumed run would cut elsewhere, and has to keep the saved cut.
+    assert [*train(2, folder, cut="2"), *train(4, folder, cut="1")] == whole
     return len(whole)
 
 

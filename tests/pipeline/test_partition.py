@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import itertools
 import re
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -205,14 +207,10 @@ def built(device, speeds, is_mirrored):
 
     model, (x, y) = tied(), batch(0)
     # Only the first rank's cuts count.
-    cuts = partition(
-        model,
-        x[:16],
-        4,
-        speeds=speeds if dist.get_rank() == 0 else None,
-        codec=Exact(),
-        use_all=is_mirrored,
-    )
+    speeds, ticks = speeds if dist.get_rank() == 0 else None, itertools.count()
+    # All layers take equally long. On a busy machine, one could seem to make a device useless.
+    with mock.patch.object(_profile, "_now", lambda _: next(ticks)):
+        cuts = partition(model, x[:16], 4, speeds=speeds, codec=Exact(), use_all=is_mirrored)
     if is_mirrored:
         schedule = Chimera(stages := cuts.build_mirrored(device), 4, mse_loss)
     elif stage := cuts.build(device):
