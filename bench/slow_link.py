@@ -41,7 +41,8 @@ def enter(rate: str) -> None:
     os.environ.update(settings("lo"))
 
 
-def bytes_carried(device: str = "lo") -> int:
-    """All that the device has sent so far, headers included."""
+def bytes_carried(device: str = "lo", *, inbound: bool = False) -> int:
+    """All that the device has sent so far, or with `inbound` received, headers included."""
+    column = 0 if inbound else 8
     lines = (line.split(":") for line in Path("/proc/thread-self/net/dev").read_text().splitlines())
-    return next(int(line[1].split()[8]) for line in lines if line[0].strip() == device)
+    return next(int(line[1].split()[column]) for line in lines if line[0].strip() == device)

@@ -5,6 +5,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -109,6 +110,8 @@ def _train(
         address = f"tcp://{cluster.address(0)}:{port}"
         dist.init_process_group("gloo", address, rank=node, world_size=_SITES)
     steps, found, losses = 1 if name in _EVERY_STEP else every, [], []
+    # When an exchange returns, all that a site is sent has come, but its own bytes may be queued.
+    carried = partial(slow_link.bytes_carried, cluster.DEVICE, inbound=True)
     with contextlib.ExitStack() as stack:
         model, optimizer = _build(name, node, every, stack)
         tokens = torch.randint(
@@ -116,13 +119,13 @@ def _train(
         )
         # DDP regroups its buckets in its second step.
         for _ in range(1 + (steps == 1) + rounds):
-            began, before = time.perf_counter(), slow_link.bytes_carried(cluster.DEVICE)
+            began, before = time.perf_counter(), carried()
             for _ in range(steps):
                 optimizer.zero_grad()
                 losses.append(model(tokens))
                 losses[-1].backward()
                 optimizer.step()
-            sent = slow_link.bytes_carried(cluster.DEVICE) - before
+            sent = carried() - before
             found.append(((time.perf_counter() - began) / steps, sent / steps))
     if isinstance(optimizer, LocalSteps):
         optimizer.flush()
