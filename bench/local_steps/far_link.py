@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> list[Row]:
             "ms a step": 1e3 * statistics.median(seconds for seconds, _ in rounds),
             "% of no traffic": 100 * alone / statistics.median(seconds for seconds, _ in rounds),
             "in each round": " ".join(f"{100 * alone / seconds:.0f}" for seconds, _ in rounds),
-            "kB a step": statistics.median(sent for _, sent in rounds) / 1e3,
+            "kB a step": statistics.median(received for _, received in rounds) / 1e3,
         }
         for name, rounds in found.items()
     ]
@@ -110,7 +110,7 @@ def _train(
         address = f"tcp://{cluster.address(0)}:{port}"
         dist.init_process_group("gloo", address, rank=node, world_size=_SITES)
     steps, found, losses = 1 if name in _EVERY_STEP else every, [], []
-    # When an exchange returns, all that a site is sent has come, but its own bytes may be queued.
+    # Received bytes are counted, since sent ones may still be queued when an exchange returns.
     carried = partial(slow_link.bytes_carried, cluster.DEVICE, inbound=True)
     with contextlib.ExitStack() as stack:
         model, optimizer = _build(name, node, every, stack)
@@ -125,8 +125,8 @@ def _train(
                 losses.append(model(tokens))
                 losses[-1].backward()
                 optimizer.step()
-            sent = carried() - before
-            found.append(((time.perf_counter() - began) / steps, sent / steps))
+            received = carried() - before
+            found.append(((time.perf_counter() - began) / steps, received / steps))
     if isinstance(optimizer, LocalSteps):
         optimizer.flush()
         assert optimizer.stats()["sites"] == _SITES and optimizer.rounds > rounds

@@ -28,8 +28,9 @@ class Background:
         self._work: Callable[[], None] | None = None
 
     def start(self, work: Callable[[], None]) -> None:
+        self._comm.is_lent = True
         # It holds tensors that the second stream has yet to read, whose memory must not be reused.
-        self._work, self._comm.is_lent = work, True
+        self._work = work
         if self._stream is not None:
             self._stream.wait_stream(_cuda.current_stream(self._comm.device))
         if self._thread is not None:

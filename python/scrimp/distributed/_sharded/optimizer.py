@@ -292,14 +292,15 @@ class ShardedOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Flushes, adds `param_group`, and gives every rank the first rank's weights for it.
 
-        Once `overlap` has begun to send a step's gradients, that `step()` gives the weights.
+        Under `overlap`, a call between the backward and `step()` does not communicate. That
+        `step()` then copies the first rank's weights.
         """
         if not self._is_constructed:
             return self._add_locally(param_group)
         self.flush()
         group_count = len(self.param_groups)
         try:
-            # The ranks may have sent unequal numbers of buckets, which a collective would cross.
+            # Ranks may have sent unequal numbers of buckets, so a collective now would not pair up.
             if not self._exchange.is_idle:
                 return self._add_locally(param_group)
             with agreeing(self._mesh.comms, []) as facts:
@@ -393,7 +394,7 @@ class ShardedOptimizer(Optimizer):
                 mmap=True)`. Saving and loading then need less memory than a step does.
         """
         comm, params = self._mesh.comm, self._params
-        # No collective of a step may still be to come, or ours would cross it.
+        # A step's collectives must all come first, or the ranks could order ours differently.
         self._wait()
         self._exchange.require_idle("saving")
         with comm.agreeing():
